@@ -12,7 +12,6 @@ from absl import app, flags
 from huggingface_hub import hf_hub_download
 from rich.console import Console
 from rich.progress import track
-from safetensors import safe_open
 from tokenizers import Tokenizer
 
 import jplace
@@ -50,8 +49,9 @@ def main(argv: list[str]) -> None:
 
     try:
         with jplace.OffloadStore(jplace.current_place(), BUDGET.value) as store:
-            with safe_open(hf_hub_download(gpt2.REPOSITORY, "model.safetensors"), "np") as file:
-                store.update(gpt2.pieces(lambda name, _: file.get_tensor(name)))
+            # The store leaves mapped weights in their file, so the host holds no copy either.
+            weights = jplace.open_safetensors(hf_hub_download(gpt2.REPOSITORY, "model.safetensors"))
+            store.update(gpt2.pieces(lambda name, _: weights[name]))
             print(tokenizer.decode(generate(store, prompt, TOKENS.value)))
             print(f"\n{store}")
             for name, value in vars(store.stats()).items():

@@ -11,15 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
 from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError
-from safetensors.numpy import load_file
 
 import jplace
 import jplace.flags
 
 MEMORY = jplace.flags.DEFINE_preferred_memory("memory", "gpu:0", "Where the weights should go.")
 WEIGHTS = flags.DEFINE_string(
-    "weights", None, "A safetensors file; by default GPT-2's, downloaded."
+    "weights", None, "A safetensors file or folder; by default GPT-2's, downloaded."
 )
 
 
@@ -34,10 +32,10 @@ def main(argv: list[str]) -> None:
     logging.getLogger().setLevel(logging.WARNING)  # absl would print each HTTP request.
     path = WEIGHTS.value or hf_hub_download("openai-community/gpt2", "model.safetensors")
     try:
-        original = load_file(path)
+        original = jplace.open_safetensors(path)
         weights = jplace.put(original, MEMORY.value)
         place = jplace.place_of(weights)
-    except (OSError, SafetensorError, jplace.JplaceError) as error:
+    except jplace.JplaceError as error:
         sys.exit(f"Cannot place {path}: {error}")
     size = sum(tensor.nbytes for tensor in original.values()) / 2**20
     print(f"{len(weights)} tensors, {size:.0f} MiB, landed on {place}")

@@ -44,6 +44,12 @@ def batches(images: np.ndarray, labels: np.ndarray) -> Iterator[tuple[np.ndarray
             yield images[order[start : start + BATCH]], labels[order[start : start + BATCH]]
 
 
+def initial_state(params: Any) -> Any:
+    """Built on the host: twice the model's size may be just what the GPU has no room for."""
+    with jplace.place_guard("cpu"):
+        return jplace.put(OPTIMIZER.init(params), PINNED)
+
+
 def train_offloaded(params: Any, data: Any) -> tuple[Any, list[float], int]:
     traces = 0
 
@@ -54,7 +60,8 @@ def train_offloaded(params: Any, data: Any) -> tuple[Any, list[float], int]:
         return params, jplace.put(state, PINNED), loss
 
     jitted = jax.jit(step)
-    params, state = jplace.put(params, GPU), jplace.put(OPTIMIZER.init(params), PINNED)
+    state = initial_state(params)
+    params = jplace.put(params, GPU)
     losses = []
     for batch in jplace.prefetch(batches(*data), GPU):
         params, state, loss = jitted(params, state, batch)

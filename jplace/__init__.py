@@ -3,6 +3,7 @@
 Importing it starts no backend and no thread.
 """
 
+from jplace._checkpoints import open_safetensors
 from jplace._context.contexts import (
     CPUContext,
     CustomContext,
@@ -140,6 +141,7 @@ __all__ = [
     "memory_stats",
     "memory_usage",
     "min_chunk_size",
+    "open_safetensors",
     "place_guard",
     "place_of",
     "place_outputs",

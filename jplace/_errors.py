@@ -2,7 +2,12 @@
 
 import contextlib
 import difflib
+import os
+import sys
+import warnings
 from collections.abc import Iterable
+
+_PACKAGE = os.path.join(os.path.dirname(__file__), "")
 
 
 class JplaceError(Exception):
@@ -35,6 +40,14 @@ class ArgumentError(EngineError, TypeError):
 
 class FallbackWarning(UserWarning):
     """A `PreferredMemory` was not granted; the text says why, and where the data went."""
+
+
+def warn(text: str, category: type[Warning]) -> None:
+    """Warns at the line that called jplace."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(text, category, stacklevel=level)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -1,6 +1,8 @@
 """Compares `put` and `copy` with `jax.device_put`. A program, since it needs four devices."""
 
+import contextlib
 import itertools
+import sys
 import warnings
 
 import hypothesis
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from jax.sharding import AxisType, Mesh
 
 import jplace
+import jplace.testing
 from tests.cuda_standin import controls
 
 warnings.simplefilter("error")
@@ -60,13 +63,17 @@ def facts(array):
     return found
 
 
-@hypothesis.settings(
-    max_examples=600,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
+def examples(count):
+    return hypothesis.settings(
+        max_examples=count,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+
+
+@examples(600)
 @hypothesis.given(
     call=st.sampled_from([jplace.put, jplace.copy]),
     origin=st.sampled_from(["numpy", "uncommitted", "committed"]),
@@ -102,7 +109,125 @@ def compare_numbers():
                 assert facts(jplace.put(number, target)) == facts(jax.device_put(number, target))
 
 
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+MESHES = st.builds(
+    lambda order, types: Mesh(np.array(GPUS)[order].reshape(2, 2), ("a", "b"), axis_types=types),
+    st.sampled_from([[0, 1, 2, 3], [3, 1, 0, 2]]),
+    st.sampled_from(list(itertools.product([AUTO, EXPLICIT], repeat=2))),
+)
+SPECS = st.sampled_from([P(), P("a"), P(None, "b"), P("a", "b"), P("b", "a"), P(("a", "b"))])
+SPACES = st.sampled_from([jax.memory.Space.Host, jax.memory.Space.Device])
+OUTLINES = st.recursive(
+    st.just(0),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(st.sampled_from("xyz"), inner, min_size=1)
+    ),
+    max_leaves=5,
+)
+CALLS = {
+    "put": jplace.put,
+    "copy": jplace.copy,
+    "copy_async": lambda tree, target: jplace.copy_async(tree, target).result(),
+    "prefetch": lambda tree, target: next(jplace.prefetch([tree], target)),
+    "place_outputs": lambda tree, target: jplace.place_outputs(lambda: tree, target)(),
+}
+
+
+def prefix_of(draw, outline, targets):
+    """A target for the whole of `outline`, or one such prefix for each of its children."""
+    if outline == 0 or draw(st.integers(0, 3)) == 0:
+        return draw(targets)
+    children, structure = jax.tree.flatten(outline, lambda node: node is not outline)
+    return structure.unflatten([prefix_of(draw, child, targets) for child in children])
+
+
+def filled(outline, make):
+    counter = itertools.count()
+    values = np.arange(32, dtype=np.float32).reshape(4, 8)
+    return jax.tree.map(lambda _: make(values + next(counter)), outline)
+
+
+def is_mixed(mesh):
+    return len(set(mesh.axis_types)) > 1
+
+
+def in_space(sharding, space):
+    return sharding.with_memory_kind("pinned_host" if space is jax.memory.Space.Host else "device")
+
+
+def spelled_out(array):
+    """`facts`, with the sharding as what each device has: JAX respells a spec at will."""
+    found = facts(array)
+    del found["sharding"]
+    found.pop("next operation", None)
+    return found
+
+
+@examples(300)
+@hypothesis.given(st.data(), st.sampled_from(list(CALLS)), OUTLINES, MESHES, st.booleans())
+def compare_trees(data, call, outline, mesh, has_mesh):
+    def source(values):
+        if (spec := data.draw(st.none() | SPECS)) is None:
+            return values
+        return jax.device_put(values, jax.NamedSharding(mesh, spec))
+
+    named = SPECS.map(lambda spec: jax.NamedSharding(mesh, spec))
+    targets = st.one_of(named, SPACES, SPECS if has_mesh else st.sampled_from(GPUS), SHARDINGS)
+    tree, target = filled(outline, source), prefix_of(data.draw, outline, targets)
+
+    def expected(leaf, to):
+        if isinstance(to, jax.memory.Space) and isinstance(leaf, jax.Array) and is_mixed(mesh):
+            to = in_space(leaf.sharding, to)  # JAX ignores a space on such a mesh.
+        return jax.device_put(leaf if isinstance(to, jax.memory.Space) else np.array(leaf), to)
+
+    with jax.set_mesh(mesh) if has_mesh else contextlib.nullcontext():
+        wanted = jax.tree.map(expected, tree, jax.tree.broadcast(target, tree))
+        placed = CALLS[call](tree, target)
+        if jax.tree.leaves(tree):
+            jplace.testing.assert_on(placed, target)
+    assert jax.tree.map(spelled_out, placed) == jax.tree.map(spelled_out, wanted)
+
+
+@examples(120)
+@hypothesis.given(st.data(), OUTLINES, MESHES, st.booleans())
+def compare_under_jit(data, outline, mesh, has_mesh):
+    """The result is an eager `device_put`'s. Under jit, that leaves Auto axes to the compiler, so
+    there it is the oracle for the traced types only."""
+    # Where one dimension has both kinds of axes, JAX puts the Explicit one first.
+    specs = SPECS.filter(lambda spec: mesh.axis_types != (AUTO, EXPLICIT) or spec != P(("a", "b")))
+    # From replicas no device needs another's data, and the stand-in has no collectives.
+    homes = st.just(P()) if controls.ACTIVE else specs
+    kinds = st.sampled_from(["device"] if is_mixed(mesh) else ["device", "device", "pinned_host"])
+    targets = st.builds(lambda s, kind: jax.NamedSharding(mesh, s, memory_kind=kind), specs, kinds)
+    targets |= st.nothing() if is_mixed(mesh) else SPACES
+    tree = filled(outline, lambda x: jax.device_put(x, jax.NamedSharding(mesh, data.draw(homes))))
+    target = prefix_of(data.draw, outline, targets | specs if has_mesh else targets)
+
+    def traced(tree):
+        ours, theirs = jplace.put(tree, target), jax.device_put(tree, target)
+        assert jax.tree.map(jax.typeof, ours) == jax.tree.map(jax.typeof, theirs)
+        return ours
+
+    def expected(leaf, to):
+        is_space = isinstance(to, jax.memory.Space)
+        return jax.device_put(np.array(leaf), in_space(leaf.sharding, to) if is_space else to)
+
+    with jax.set_mesh(mesh) if has_mesh else contextlib.nullcontext():
+        placed = jax.jit(traced)(tree)
+        wanted = jax.tree.map(expected, tree, jax.tree.broadcast(target, tree))
+    assert jax.tree.map(spelled_out, placed) == jax.tree.map(spelled_out, wanted)
+
+
+PARTS = {
+    "shardings": [compare, compare_numbers],
+    "trees": [compare_trees],
+    "jit": [compare_under_jit],
+}
+
 if __name__ == "__main__":
-    compare()
-    compare_numbers()
+    for name in sys.argv[1:] or PARTS:
+        for check in PARTS[name]:
+            check()
     print("put agrees with device_put")

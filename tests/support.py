@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import warnings
 from pathlib import Path
 
 import jax
@@ -48,6 +49,11 @@ def script(source, *args, **options):
     """For what needs a process in which JAX has not started."""
     preamble = "import os, sys, threading, jax, numpy as np, pytest, jplace\n"
     return run("-c", preamble + textwrap.dedent(source), *args, **options)
+
+
+def library(name):
+    with warnings.catch_warnings(action="ignore"):  # Their warnings about JAX are their own.
+        return pytest.importorskip(name, exc_type=ImportError)  # One may lag behind JAX.
 
 
 def floats(nbytes, value=1.0):

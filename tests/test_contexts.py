@@ -288,6 +288,47 @@ def test_map_raises_an_error_in_its_turn_and_cancels_the_rest(pool):
         pool.get("gpu").submit(pool.map, abs, [1]).result(TIMEOUT)
 
 
+@pytest.mark.parametrize("taken", [0, 1])
+def test_closing_a_map_cancels_the_rest(pool, taken):
+    gate, seen = Gate(), []
+    results = pool.map(lambda job: job(), [int, gate, lambda: seen.append(1)], places=["cpu"])
+    assert [next(results) for _ in range(taken)] == [0] * taken
+    gate.wait_until_entered()
+    results.close()
+    gate.open()
+    pool.wait()
+    assert not seen and list(results) == []
+
+
+def test_submit_takes_the_free_device_and_keeps_errors_apart(gpu, other):
+    def trial(x, *, fn):
+        return jplace.place_of(x), 6 // fn
+
+    pool, gate = (
+        DeviceContextPool([gpu, other] if other.backend == "gpu" else ["cpu", other]),
+        Gate(),
+    )
+    busy = pool.submit(lambda: gate() or jplace.current_place())
+    gate.wait_until_entered()
+    futures = [pool.submit(trial, np.ones(2), fn=n) for n in (1, 0, 2)]
+    assert isinstance(futures[1].exception(TIMEOUT), ZeroDivisionError)
+    (free, six), (again, three) = futures[0].result(TIMEOUT), futures[2].result(TIMEOUT)
+    gate.open()
+    assert (six, three) == (6, 3) and free == again != busy.result(TIMEOUT)
+    pytest.raises(TypeError, pool.submit, 3)
+    pool.shutdown()
+    pytest.raises(EngineError, pool.submit, int)
+
+
+def test_a_submitted_job_can_be_cancelled_until_a_device_takes_it(gpu):
+    pool, gate, seen = DeviceContextPool([gpu, "cpu"]), Gate(), []
+    pool.submit(gate)
+    assert pool.submit(seen.append, 1).cancel()
+    gate.open()
+    pool.shutdown()
+    assert not seen
+
+
 def test_shutdown_cancels_a_map(pool):
     results = pool.map(lambda job: job(), [gate := Gate(), int], places=["cpu"])
     gate.wait_until_entered()

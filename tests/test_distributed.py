@@ -51,6 +51,15 @@ PROGRAM = """
             for part in batch.values():
                 assert (part.shape, int(part.sum())) == ((8,), 28 + 8 * step)
 
+        with jax.set_mesh(mesh):
+            item = {"rows": np.array(mine), "step": 7, "own": np.array([rank])}
+            target = {"rows": jax.P("x"), "step": jax.P(), "own": "cpu:1"}
+            (batch,) = jplace.prefetch([item], target)
+            half = jplace.put(jplace.put(np.arange(8.0), jax.P("x")), None, dtype="bf16")
+            pinned = jplace.put(half, jax.memory.Space.Host, donate=True)
+        assert (local(batch["rows"]), batch["step"], batch["own"]) == (mine, 7, rank)
+        assert (local(pinned), pinned.dtype.name, half.is_deleted()) == (mine, "bfloat16", True)
+
         kept = jplace.put(np.ones(1000 + rank, np.uint8), "cpu:1")
         with jplace.memory_limit("cpu:1", (5 << 30) + rank), jax.set_mesh(mesh):
             reports = jplace.gather_memory_reports(top=1)

@@ -1,7 +1,5 @@
 """Other libraries' values through every way in. Each test is skipped without its library."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,41 +7,11 @@ import pytest
 
 import jplace
 from jplace.testing import assert_on
+from tests.support import library
+from tests.ways_in import TRANSFERS, WAYS
 
 
-def library(name):
-    with warnings.catch_warnings(action="ignore"):  # Their warnings about JAX are their own.
-        return pytest.importorskip(name)
-
-
-def through_the_store(tree, place):
-    with jplace.OffloadStore(place, "16MiB") as store:
-        store["tree"] = tree
-        with store.resident("tree") as resident:
-            return resident
-
-
-def through_the_engine(tree, place):
-    with jplace.create_engine() as engine:
-        return engine.wait_for_var(
-            engine.compute(lambda x: x, engine.new_variable(tree), place=place)
-        )
-
-
-ROUTES = {
-    "put": lambda tree, place: jplace.put(jplace.put(tree, "gpu_pinned"), place),
-    "copy": jplace.copy,
-    "copy_async": lambda tree, place: jplace.copy_async(tree, place).result(),
-    "prefetch": lambda tree, place: next(jplace.prefetch([tree], place)),
-    "submit": lambda tree, place: (
-        jplace.DeviceContextPool.instance().get(place).submit(lambda x: x, tree).result()
-    ),
-    "store": through_the_store,
-    "engine": through_the_engine,
-}
-
-
-@pytest.fixture(params=ROUTES.values(), ids=ROUTES)
+@pytest.fixture(params=WAYS.values(), ids=WAYS)
 def move(request, other):
     def move(tree):
         moved = request.param(tree, other)
@@ -133,3 +101,58 @@ def test_a_torch_loader(gpu):
         torch.utils.data.TensorDataset(torch.arange(6)), batch_size=4
     )
     assert [x.tolist() for (x,) in jplace.prefetch(loader, gpu)] == [[0, 1, 2, 3], [4, 5]]
+
+
+def test_torch_devices_and_dtypes(gpu):
+    torch = library("torch")
+    assert jplace.Place(torch.device("cuda", 1)) == jplace.GPUPlace(1)
+    tree = {"a": torch.ones(2), "b": torch.ones(2)}
+    moved = jplace.put(
+        tree, {"a": torch.device("cuda"), "b": torch.device("cpu")}, dtype=torch.bfloat16
+    )
+    assert_on(moved, {"a": gpu, "b": "cpu"})
+    assert moved["a"].dtype == jnp.bfloat16
+    pytest.raises(jplace.PlaceError, jplace.put, tree, torch.device("meta")).match("meta")
+    pytest.raises(jplace.TransferError, jplace.put, tree, dtype=torch.int8).match("torch.int8")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_equinox_module_keeps_its_options(move):
+    eqx = library("equinox")
+    model = eqx.nn.Sequential(
+        [eqx.nn.Linear(2, 2, key=jax.random.key(0)), eqx.nn.Dropout(0.1, inference=True)]
+    )
+    moved = move({"model": model, "x": np.ones(2, np.float32)})
+    for each in (moved["model"], jplace.to_numpy(moved["model"]), jplace.put(model, dtype="bf16")):
+        assert each.layers[1].inference is True and type(each.layers[1].p) is float
+    found = eqx.filter_jit(lambda model, x: model(x))(moved["model"], moved["x"])
+    np.testing.assert_allclose(found, model(np.ones(2, np.float32)), rtol=1e-2)
+    assert isinstance(jplace.put([model, 3])[1], jax.Array)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_equinox_module_with_a_target_for_each_array(gpu):
+    eqx = library("equinox")
+    model = eqx.nn.Sequential([eqx.nn.MLP(2, 2, 2, 1, key=jax.random.key(0)), eqx.nn.Dropout()])
+    for rest in (lambda x: x, lambda x: None, lambda x: "cpu"):
+        target = jax.tree.map(
+            lambda x, rest=rest: ["cpu:1", gpu][x.ndim - 1] if eqx.is_array(x) else rest(x), model
+        )
+        layer = next(jplace.prefetch([model], target)).layers[0].layers[0]
+        assert_on([layer.bias, layer.weight], ["cpu:1", gpu])
+
+
+@pytest.mark.parametrize("way", TRANSFERS.values(), ids=TRANSFERS)
+def test_a_tokenizers_batch(way, other):
+    transformers, tokenizers = library("transformers"), library("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, "?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="?")
+    batch = tokenizer(["a b", "b"], padding=True, return_tensors="np")
+    moved = way(batch, other)
+    assert type(moved) is type(batch) and type(batch["input_ids"]) is np.ndarray
+    assert moved.input_ids.devices() == {other.device}
+    assert (moved["input_ids"].tolist(), moved.word_ids(1)) == ([[1, 2], [2, 0]], [0, None])
+    assert moved.n_sequences == 1
+    target = dict.fromkeys(batch, "cpu") | {"input_ids": other}
+    assert_on(dict(jplace.put(batch, target)), target)

@@ -414,3 +414,81 @@ def test_all_stores_share_one_pinned_budget(make, monkeypatch):
     first.close()
     second[2] = floats(KIB)
     assert_on(second[2], "gpu_pinned")
+
+
+def test_evict_drops_idle_copies_and_returns_their_bytes(make, gpu):
+    store = make(4, 4)
+    with assert_no_leak(gpu):
+        use(store, 0, 1, 2)
+        pytest.raises(KeyError, store.evict, 0, "typo")
+        assert store.evict(0, 0, 3) == KIB
+        with store.resident(1):
+            assert (store.evict(1), store.evict()) == (0, KIB)
+        assert (store.evict(), store.evict()) == (KIB, 0)
+    assert (store.stats().resident_bytes, store.stats().evictions) == (0, 3)
+    assert [x[0] for x in use(store, 0, 1, 2)] == [0, 1, 2]
+    store.close()
+    pytest.raises(jplace.EngineError, store.evict)
+
+
+def test_evict_waits_for_the_work_that_uses_a_copy():
+    with OffloadStore("cpu:1", "1MiB") as store:
+        store["w"] = floats(KIB)
+        with store.resident("w") as w:
+            result = slow(slow(w))
+        assert store.evict() == KIB and result.is_ready()
+
+
+def test_a_store_gives_way_when_the_device_is_full(gpu):
+    with OffloadStore(gpu, "1GiB") as store, room_for(gpu, 9 * MIB):
+        store.update({n: floats(2 * MIB, n) for n in range(6)} | {"large": floats(8 * MIB)})
+        assert [use(store, n)[0] for n in range(5)] == [0, 1, 2, 3, 4]
+        assert (store.stats().resident_bytes, store.stats().evictions) == (8 * MIB, 1)
+        assert [jplace.to_numpy(x)[0] for x in store.stream([*range(6)] * 2)] == [*range(6)] * 2
+        assert use(store, "large").all()
+        with store.resident(0) as held:
+            with pytest.raises(OutOfMemoryError, match="memory_limit") as caught:
+                use(store, "large")
+            assert "Ways out" in caught.value.__notes__[0] and not held.any()
+
+
+def test_two_stores_take_turns_on_one_card(gpu):
+    with OffloadStore(gpu, "8MiB") as a, OffloadStore(gpu, "8MiB") as b, room_for(gpu, 12 * MIB):
+        a["w"], b["w"] = floats(8 * MIB, 1), floats(8 * MIB, 2)
+        use(a, "w")
+        pytest.raises(OutOfMemoryError, use, b, "w")
+        for idle, busy, value in [(a, b, 2), (b, a, 1)] * 2:
+            assert idle.evict() == 8 * MIB and use(busy, "w")[0] == value
+
+
+def test_a_budget_that_is_assigned_applies_or_raises(make):
+    store = make(4, 4)
+    use(store, 0, 1, 2, 3)
+    with store.resident(0, 1):
+        for bad, error, text in (
+            ("1KiB", OutOfMemoryError, "open leases take 2.0 KiB"),
+            (100, OutOfMemoryError, "alone takes 1.0 KiB"),
+            ("much", jplace.SettingsError, "budget"),
+        ):
+            pytest.raises(error, setattr, store, "budget", bad).match(text)
+            assert store.budget == store.stats().resident_bytes == 4 * KIB
+        store.budget = "2KiB"
+        assert store.budget == store.stats().resident_bytes == 2 * KIB
+    pytest.raises(OutOfMemoryError, use, store, 0, 1, 2)
+    store.budget = 3 * KIB
+    assert [x[0] for x in use(store, 1, 2, 3)] == [1, 2, 3]
+
+
+def test_a_new_budget_reaches_a_waiting_thread_and_an_update_under_way(make, threads):
+    store = make(2, 1)
+    with store.resident(0):
+        waiting = threads.submit(use, store, 1)
+        store.budget = 2 * KIB
+        assert waiting.result(TIMEOUT)[0] == 1
+
+    def values():
+        yield "wide", floats(2 * KIB)
+        store.budget = KIB
+
+    pytest.raises(OutOfMemoryError, store.update, values())
+    assert list(store) == [0, 1]

@@ -66,6 +66,7 @@ PUBLIC = [
     "memory_stats",
     "memory_usage",
     "min_chunk_size",
+    "open_safetensors",
     "place_guard",
     "place_of",
     "place_outputs",
@@ -84,6 +85,8 @@ PUBLIC = [
 LAYERS = [
     "_errors",
     "_sizes",
+    "_trees",
+    "_checkpoints",
     "_runtime",
     "_settings",
     "_place",

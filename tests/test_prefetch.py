@@ -8,7 +8,7 @@ import pytest
 
 import jplace
 from jplace.testing import assert_no_leak, assert_on
-from tests.support import KIB, MIB, TIMEOUT, Gate, at_offset, floats
+from tests.support import KIB, MIB, TIMEOUT, Gate, at_offset, floats, library
 
 
 def prefetch_threads():
@@ -100,3 +100,79 @@ def test_a_loader_may_donate_its_jax_array(gpu):
             yield (x := jax.jit(lambda x: x + 1, donate_argnums=0)(x))
 
     assert list(jplace.prefetch(loader(), gpu)) == [1, 2, 3]
+
+
+def test_it_has_the_loaders_length_and_is_always_true():
+    class Streaming:
+        def __len__(self):
+            raise NotImplementedError
+
+        def __iter__(self):
+            return iter("ab")
+
+    with jplace.prefetch(range(3)) as items, jplace.prefetch([]) as none:
+        assert (len(items), next(items), len(items), len(none)) == (3, 0, 3, 0)
+        assert items and none
+    for loader in (iter("ab"), Streaming()):
+        items = jplace.prefetch(loader)
+        assert items and not hasattr(items, "__len__") and not hasattr(items, "get_state")
+        assert list(items) == ["a", "b"]
+
+
+class Counter:
+    """Its state is one dict, which it goes on changing."""
+
+    def __init__(self, fails_at=None):
+        self.state, self.fails_at, self.asked = {"next": 0}, fails_at, queue.SimpleQueue()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.state["next"] += 1
+        self.asked.put(None)
+        return 2**40 if self.state["next"] == self.fails_at else self.state["next"]
+
+    def get_state(self):
+        return self.state
+
+
+def test_the_state_is_that_after_the_last_item_taken():
+    loader = Counter(fails_at=3)
+    items = jplace.prefetch(loader, size=3)
+    for _ in range(3):
+        loader.asked.get(timeout=TIMEOUT)
+    assert items.get_state() == {"next": 0}
+    assert [(next(items), items.get_state()) for _ in range(2)] == [
+        (n, {"next": n}) for n in (1, 2)
+    ]
+    pytest.raises(jplace.TransferError, next, items)
+    assert items.get_state() == {"next": 2}
+
+
+def test_a_state_that_cannot_be_had_fails_only_whoever_asks():
+    loader = Counter()
+    loader.get_state = lambda: 1 / 0
+    with jplace.prefetch(loader) as items:
+        assert next(items) == 1
+        pytest.raises(ZeroDivisionError, items.get_state)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("taken", [0, 3, 5])
+@pytest.mark.parametrize("api", ["Dataset", "DataLoader"])
+def test_grain_resumes_with_no_batch_lost_or_repeated(api, taken, gpu):
+    grain = library("grain")
+    if api == "Dataset":
+        loader = grain.MapDataset.range(10).shuffle(seed=0).batch(2)
+    else:
+        sampler = grain.samplers.IndexSampler(10, shuffle=True, num_epochs=1, seed=0)
+        source, batch = grain.sources.RangeDataSource(0, 10, 1), grain.transforms.Batch(2)
+        loader = grain.DataLoader(data_source=source, sampler=sampler, operations=[batch])
+    with jplace.prefetch(loader, gpu, size=3) as items:
+        assert api == "DataLoader" or len(items) == 5
+        found = list(itertools.islice(items, taken))
+    resumed = iter(loader)
+    resumed.set_state(items.get_state())
+    found += jplace.prefetch(resumed, gpu)
+    assert [x.tolist() for x in found] == [x.tolist() for x in loader]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jplace
-from tests.support import ROOT, run, script
+from tests.support import ROOT, library, run, script
 
 
 def example(name, *args, **options):
@@ -17,7 +17,6 @@ def example(name, *args, **options):
 @pytest.fixture(scope="module")
 def _gpt2():
     pytest.importorskip("tokenizers")
-    pytest.importorskip("safetensors")
     pytest.importorskip("huggingface_hub")
     fetch = """
 import sys
@@ -105,6 +104,33 @@ def test_train_offload():
         assert part in text
 
 
+def test_train_offload_builds_no_state_on_the_gpu():
+    library("optax"), library("sklearn")
+    script(
+        f"""
+        jplace.configure(virtual_gpus={jplace.settings()["virtual_gpus"].value})
+        from examples import train_offload as example
+
+        def init(params, real=example.OPTIMIZER.init):
+            assert jplace.place_of(state := real(params)) == jplace.CPUPlace()
+            return state
+
+        example.OPTIMIZER = example.OPTIMIZER._replace(init=init)
+        state = example.initial_state(np.ones(1 << 18, np.float32))
+        assert jplace.place_of(state) == example.PINNED
+        assert jplace.memory_stats("gpu:0").peak_bytes < 1 << 20
+        """
+    )
+
+
+def test_train_sharded():
+    """On virtual GPUs even where there are others: it needs four, and collectives."""
+    library("grain"), library("optax")
+    text = example("train_sharded", "--jplace_virtual_gpus=4").stdout
+    for part in ("4 devices", "no batch lost or repeated", "The losses match"):
+        assert part in text
+
+
 def python_blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
@@ -118,6 +144,8 @@ PAGES = [
 def test_the_code_in_the_docs_runs(page, tmp_path):
     """A page's blocks run as one program; a line that ends in `# -> text` must print that."""
     source = "\n".join(python_blocks(page))
+    for name in re.findall(r"^(?:import|from) (orbax|flax|grain)", source, re.MULTILINE):
+        library({"orbax": "orbax.checkpoint", "flax": "flax.nnx"}.get(name, name))
     (tmp_path / "page.py").write_text(source)
     printed = run("page.py", cwd=tmp_path).stdout.splitlines()
     expected = re.findall(r"# -> (.*)", source)

@@ -447,8 +447,11 @@ def test_aliases_of_aliases_do_not_pile_up(gpu):
     assert len(jax.live_arrays()) - before < 5
 
 
-def test_put_agrees_with_device_put_on_every_mesh():
-    assert "agrees" in run("-m", "tests.put_oracle", STANDIN_GPUS="1024,1024,1024,1024").stdout
+@pytest.mark.parametrize("part", ["shardings", "trees", "jit"])
+def test_put_agrees_with_device_put_on_every_mesh(part):
+    assert (
+        "agrees" in run("-m", "tests.put_oracle", part, STANDIN_GPUS="1024,1024,1024,1024").stdout
+    )
 
 
 @every_call

@@ -9,12 +9,15 @@ from typing import Any
 
 from jplace._context import outcomes
 from jplace._context.lanes import Job
+from jplace._context.modules import call_with_copies
 from jplace._errors import require_callable
 from jplace._place.current import current_place
 from jplace._runtime import frames, thread_state
-from jplace._transfer.calls import place_destination, send
-from jplace._transfer.leaves import has_arrays
+from jplace._transfer.destination import place_destination
+from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import SourceTree, check_tree
+from jplace._trees.flatten import leaves_of
+from jplace._trees.kinds import ARRAYS, is_nnx, kind_of
 
 
 def bind(
@@ -27,18 +30,38 @@ def bind(
     require_callable(fn)
     given = dict(enumerate(args)) | kwargs
     # Arguments without arrays are not rebuilt, so a list that `fn` fills stays the caller's.
-    carrying = [key for key, value in given.items() if has_arrays(value)]
+    carrying = [key for key, value in given.items() if _has_arrays(value)]
     if not carrying:
         return functools.partial(fn, *args, **kwargs)
-    tree = check_tree([given[key] for key in carrying], numbers=False).snapshot(pin=pin)
-    return functools.partial(_call_placed, fn, given | dict.fromkeys(carrying), carrying, tree)
+    # NNX modules are read only in the job's turn, since the jobs before it may update them.
+    tree = check_tree(
+        [given[key] for key in carrying], numbers=False, opens_unknown=False, is_leaf=is_nnx
+    )
+    call = functools.partial(_call, fn, given | dict.fromkeys(carrying), carrying)
+    return functools.partial(_call_placed, call, tree.snapshot(pin=pin))
 
 
-def _call_placed(
-    fn: Callable[..., Any], given: dict[Any, Any], carrying: list[Any], tree: SourceTree
+def _has_arrays(value: Any) -> bool:
+    return any(kind_of(leaf) in ARRAYS or is_nnx(leaf) for leaf in leaves_of(value, is_nnx))
+
+
+def _call_placed(call: Callable[[list[Any]], Any], tree: SourceTree) -> Any:
+    to = place_destination(current_place())
+    leaves = send_leaves(tree, to)
+    if not (modules := list(filter(is_nnx, leaves))):
+        return call(tree.structure.unflatten(leaves))
+    return call_with_copies(functools.partial(_call_with, call, tree, leaves), modules, to)
+
+
+def _call_with(
+    call: Callable[[list[Any]], Any], tree: SourceTree, leaves: list[Any], modules: list[Any]
 ) -> Any:
-    placed = send(tree, place_destination(current_place()))
-    values = given | dict(zip(carrying, placed, strict=True))
+    each = iter(modules)
+    return call(tree.structure.unflatten([next(each) if is_nnx(x) else x for x in leaves]))
+
+
+def _call(fn: Callable[..., Any], given: dict[Any, Any], keys: list[Any], placed: list[Any]) -> Any:
+    values = given | dict(zip(keys, placed, strict=True))
     args = [value for key, value in values.items() if isinstance(key, int)]
     return fn(*args, **{key: value for key, value in values.items() if isinstance(key, str)})
 

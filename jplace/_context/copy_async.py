@@ -9,15 +9,17 @@ from jplace._context.stream import Stream
 from jplace._errors import ArgumentError
 from jplace._place.current import executing_place
 from jplace._runtime import devices, thread_state
-from jplace._transfer.calls import Target, TargetLike, as_target, may_be_cuda, send
+from jplace._transfer.destination import Destination
 from jplace._transfer.preferred import PreferredMemory
+from jplace._transfer.sending import send
 from jplace._transfer.sources import check_tree
+from jplace._transfer.targets import Target, TargetLike, as_target, choices_for, may_be_cuda
 
 
 def copy_async(
     tree: Any, target: TargetLike = None, *, stream: Stream | None = None
 ) -> Future[Any]:
-    """A future of `copy(tree, target)`, on the target device's copy stream or on `stream`.
+    """A future of `copy(tree, target)`, on the first target's copy stream or on `stream`.
 
     A bad leaf or place raises here, and a lack of memory through the future. NumPy and torch
     buffers may be overwritten at once; a JAX leaf must not be donated before the future ends.
@@ -26,16 +28,19 @@ def copy_async(
     if not isinstance(stream, Stream | None):
         raise ArgumentError(f"stream={stream!r} is no Stream. Pass a context's .copy_stream.")
     resolved = as_target(target)
-    private = check_tree(tree).snapshot(pin=may_be_cuda(resolved))
-    work = functools.partial(send, private, resolved, force_copy=True, wait=True)
-    return (stream or _copy_stream(resolved))._run_later(work, thread_state.capture())
+    checked = check_tree(tree)
+    choices = choices_for(checked, resolved)
+    private = checked.snapshot(pin=may_be_cuda(choices))
+    work = functools.partial(send, private, choices, force_copy=True, wait=True)
+    first = choices[0] if choices else resolved
+    return (stream or _copy_stream(first))._run_later(work, thread_state.capture())
 
 
 def _copy_stream(target: Target) -> Stream:
     if isinstance(target, PreferredMemory):
         place = executing_place(target.resolve())
     else:
-        place = executing_place(target.devices[0])
+        place = executing_place(target.devices[0] if isinstance(target, Destination) else None)
     pool = DeviceContextPool.instance()
     if pool._serves(place):
         return pool.get(place).copy_stream

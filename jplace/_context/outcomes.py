@@ -9,7 +9,8 @@ import jax
 
 from jplace._memory import origins
 from jplace._runtime.frames import Stack
-from jplace._transfer.leaves import Kind, kind_of, leaves_of
+from jplace._trees.flatten import leaves_of
+from jplace._trees.kinds import Kind, kind_of
 
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
 
@@ -149,37 +149,81 @@ class DeviceContextPool:
         for context in self._contexts.values() if wait else ():
             context.wait()
 
+    def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
+        """Runs `fn(*args, **kwargs)` on the next free device, and returns its future.
+
+        Uses the pool's accelerators, else its CPU devices. The arguments are treated as by
+        `Stream.submit`. An error stays with its own future, and costs no other job its result.
+
+        Example:
+          trials = [pool.submit(train, learning_rate=rate) for rate in (0.1, 0.01)]
+        """
+        contexts = self._workers(None)
+        return _share([bind(fn, args, kwargs, pin=_are_cuda(contexts))], contexts)[0]
+
     def map(
         self,
         fn: Callable[[Any], _T],
         items: Iterable[Any],
         *,
         places: Iterable[PlaceLike] | None = None,
-    ) -> Iterator[_T]:
+    ) -> Generator[_T, None, None]:
         """Gives each item to the next free device, and yields `fn(item)` in the items' order.
 
         Uses the pool's accelerators by default, else its CPU devices. As with `Executor.map`,
-        all items are read now, and closing the iterator cancels those that have not started.
+        all items are read now. An error, or closing the iterator, cancels those that have not
+        started; `submit` keeps jobs apart.
         """
         require_callable(fn)
+        contexts = self._workers(places)
+        for context in contexts:
+            context.compute_stream._refuse_waiting_for_itself()
+        pin = _are_cuda(contexts)
+        return _InOrder(_share((bind(fn, (item,), {}, pin=pin) for item in items), contexts))
+
+    def _workers(self, places: Iterable[PlaceLike] | None) -> list[DeviceContext]:
         chosen = list(self._devices) if places is None else _as_places(places)
         if places is None:
             chosen = list(filter(is_accelerator, chosen)) or chosen
-        contexts = list(dict.fromkeys(map(self.get, chosen)))
-        for context in contexts:
-            context.compute_stream._refuse_waiting_for_itself()
-        pin = all(context.compute_stream._is_cuda for context in contexts)
-        calls = collections.deque(Call(bind(fn, (item,), {}, pin=pin), ()) for item in items)
-        futures = collections.deque(call.future for call in calls)
-        for context in contexts:
-            context.compute_stream._enqueue(Taker(calls, thread_state.capture_for(context.device)))
-        return _in_order(futures)
+        return list(dict.fromkeys(map(self.get, chosen)))
 
 
-def _in_order(futures: collections.deque[Future[_T]]) -> Iterator[_T]:
+def _are_cuda(contexts: list[DeviceContext]) -> bool:
+    return all(context.compute_stream._is_cuda for context in contexts)
+
+
+def _share(works: Iterable[Callable[[], _T]], contexts: list[DeviceContext]) -> list[Future[_T]]:
+    calls = collections.deque(Call(work, ()) for work in works)
+    futures = [call.future for call in calls]
+    for context in contexts:
+        context.compute_stream._enqueue(Taker(calls, thread_state.capture_for(context.device)))
+    return futures
+
+
+class _InOrder(Generator[_T, None, None]):
+    """A bare generator that is closed before its first item runs none of its clean-up."""
+
+    def __init__(self, futures: list[Future[_T]]) -> None:
+        self._futures = collections.deque(futures)
+        self._results = _results(self._futures)
+
+    def send(self, value: None) -> _T:
+        return self._results.send(value)
+
+    def throw(self, *error: Any) -> _T:
+        _cancel(self._futures)
+        return self._results.throw(*error)
+
+
+def _results(futures: collections.deque[Future[_T]]) -> Generator[_T, None, None]:
     try:
         while futures:
             yield futures.popleft().result()
     finally:
-        for future in futures:
-            future.cancel()
+        _cancel(futures)
+
+
+def _cancel(futures: collections.deque[Future[_T]]) -> None:
+    for future in list(futures):
+        future.cancel()
+    futures.clear()

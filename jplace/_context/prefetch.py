@@ -1,11 +1,12 @@
 """`prefetch`: loads and transfers the next items while the current one is in use."""
 
 import contextlib
+import copy
 import itertools
 import queue
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,10 +18,13 @@ from jplace._memory import origins
 from jplace._runtime import devices, fence, frames, thread_state
 from jplace._runtime.fence import Fence
 from jplace._sizes import parse_count
-from jplace._transfer.calls import Target, TargetLike, as_target, may_be_cuda, send, to_numpy
+from jplace._transfer import targets
+from jplace._transfer.calls import to_numpy
 from jplace._transfer.destination import Destination, destination_of
-from jplace._transfer.leaves import Kind, is_key, kind_of, leaves_of
+from jplace._transfer.leaves import is_key
+from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import Owner, SourceTree, check_tree
+from jplace._transfer.targets import Choice, Target, TargetLike
 
 _JOIN_S = 2.0  # A loader that is stuck cannot be stopped, and must not hang its consumer too.
 _POLL_S = 0.0005
@@ -36,6 +40,23 @@ class _Item(NamedTuple):
     number: int
     arrival: Fence | None  # For an item that crosses a bus.
     hold_until: float
+    state: "_State | None" = None  # The loader's, just after it gave this item.
+
+
+class _State(NamedTuple):
+    """What the loader's `get_state` gave. Its error matters only to whoever asks for that."""
+
+    value: Any
+    error: BaseException | None
+
+    @classmethod
+    def of(cls, items: Any) -> Self | None:
+        if not callable(getattr(items, "get_state", None)):
+            return None
+        try:
+            return cls(copy.deepcopy(items.get_state()), None)  # The loader may go on using it.
+        except Exception as error:
+            return cls(None, outcomes.stripped(error))
 
 
 class _Loader(Job):
@@ -79,17 +100,17 @@ class _Loader(Job):
             value = None
 
     def _send(self, tree: SourceTree, number: int) -> _Item:
-        target = self._target
-        if isinstance(target, Destination) and target.takes_parts:
-            tree = _with_local_arrays_on_host(tree)
-        elif may_be_cuda(target):
+        choices = targets.choices_for(tree, self._target)
+        if not _are_local(choices):
+            tree, choices = _as_parts(tree, self._target, choices)
+        elif targets.may_be_cuda(choices):
             tree = tree.borrowing_pinned()
         # JAX leaves are copied too: the loader may donate them, or they may share its buffer.
         is_read_late = any(source.owner is not Owner.CALLER for source in tree.sources)
-        value = send(tree, target, force_copy=is_read_late)
-        arrays = [leaf for leaf in leaves_of(value) if kind_of(leaf) is Kind.JAX]
+        leaves = send_leaves(tree, choices, force_copy=is_read_late)
+        arrays = [leaves[source.position] for source in tree.sources]
         origins.credit(arrays, self._request)
-        accelerators = _accelerators(target, arrays)
+        accelerators = _accelerators(choices, arrays)
         for device in accelerators:
             fence.order_copies_first(device)
         self._note_queued(number + 1)
@@ -100,7 +121,10 @@ class _Loader(Job):
             # The next copy can start only now. Holding this item for as long again costs no more
             # than the overlap would save.
             hold_until = 2 * time.monotonic() - began
-        return _Item(value, number, Fence(arrays) if accelerators else None, hold_until)
+        arrival = Fence(arrays) if accelerators else None
+        return _Item(
+            tree.structure.unflatten(leaves), number, arrival, hold_until, _State.of(self._items)
+        )
 
     def _note_queued(self, count: float) -> None:
         self._queued = count
@@ -137,19 +161,38 @@ class _Loader(Job):
 _END = _End()
 
 
-def _accelerators(target: Target, arrays: list[Any]) -> list[devices.Device]:
-    if isinstance(target, Destination):
-        return target.devices if target.is_accelerator else []
-    found = {device for array in arrays for device in array.sharding.addressable_devices}
-    return [device for device in found if not devices.lives_in_host_memory(device)]
+def _accelerators(choices: list[Choice], arrays: list[Any]) -> set[devices.Device]:
+    found: set[devices.Device] = set()
+    for choice, array in zip(choices, arrays, strict=True):
+        to = choice if isinstance(choice, Destination) else destination_of(array.sharding)
+        found.update(to.devices if to.is_accelerator else ())
+    return found
 
 
-def _with_local_arrays_on_host(tree: SourceTree) -> SourceTree:
-    """Such arrays are this process's parts too."""
-    local = [
-        s for s in tree.owned_by(Owner.JAX) if s.data.is_fully_addressable and not is_key(s.data)
-    ]
-    return tree.replacing(s._replace(data=to_numpy(s.data), owner=Owner.CALLER) for s in local)
+def _are_local(choices: list[Choice]) -> bool:
+    return not any(map(_spans_processes, set(choices)))
+
+
+def _spans_processes(target: object) -> bool:
+    return isinstance(target, Destination) and not target.sharding.is_fully_addressable
+
+
+def _as_parts(
+    tree: SourceTree, target: Target, choices: list[Any]
+) -> tuple[SourceTree, list[Choice]]:
+    """For a sharding that spans processes, a leaf is this process's part, a local JAX array too."""
+    given = targets.targets_at(tree, target, [source.position for source in tree.sources])
+    local = []
+    for n, source in enumerate(tree.sources):
+        if _spans_processes(given[n]):
+            choices[n] = destination_of(choices[n].sharding, True, choices[n].format)
+            if (
+                source.owner is Owner.JAX
+                and source.data.is_fully_addressable
+                and not is_key(source.data)
+            ):
+                local.append(source._replace(data=to_numpy(source.data), owner=Owner.CALLER))
+    return tree.replacing(local), choices
 
 
 def _stop(loader: _Loader, lane: Lane) -> None:
@@ -164,6 +207,7 @@ class Prefetcher(Iterator[Any]):
     """The iterator and context manager that `prefetch` returns."""
 
     def __init__(self, items: Iterator[Any], target: Target, size: int) -> None:
+        self._state = _State.of(items)  # Before the thread takes an item.
         self._loader = _Loader(items, target, size)
         self._interrupted: list[_Item | _End] = []  # Taken, but not yet handed over.
         lane = Lane("prefetch")
@@ -187,12 +231,36 @@ class Prefetcher(Iterator[Any]):
             except BaseException:
                 self._interrupted.append(item)
                 raise
+            self._state = item.state
             return item.value
         self.close()
         self._loader.ready.put(_END)
         if item.error is not None:
             raise item.error
         raise StopIteration
+
+    def __bool__(self) -> bool:
+        return True  # Whatever its length.
+
+    @property
+    def get_state(self) -> Callable[[], Any]:
+        """Gives the loader's state after the last item that was taken, not those loaded ahead.
+
+        It exists only if the loader's iterator has `get_state`, as Grain's do. To resume, give the
+        state to a new iterator's `set_state`, and prefetch that.
+        """
+        if self._state is None:
+            raise AttributeError(
+                "This prefetcher has no get_state, since its loader's iterator has none. Prefetch "
+                "one that has, such as Grain's, with no generator around it."
+            )
+        return self._last_state
+
+    def _last_state(self) -> Any:
+        assert self._state is not None
+        if self._state.error is not None:
+            raise self._state.error
+        return self._state.value
 
     def close(self) -> None:
         """Stops the thread and drops what it had loaded ahead. The iterator is then exhausted."""
@@ -206,21 +274,47 @@ class Prefetcher(Iterator[Any]):
         self.close()
 
 
+class SizedPrefetcher(Prefetcher):
+    """For a loader that has a length. It is the whole length, however many items have gone."""
+
+    def __init__(self, items: Iterator[Any], target: Target, size: int, length: int) -> None:
+        super().__init__(items, target, size)
+        self._length = length
+
+    def __len__(self) -> int:
+        return self._length
+
+
 def prefetch(iterable: Iterable[Any], target: TargetLike = None, *, size: int = 2) -> Prefetcher:
     """Yields `put(item, target)` for each item, with up to `size` loaded ahead on a thread.
 
     Order is kept, the loader may reuse its buffer, and its error is raised at the item where it
     happened. The thread stops on `close`, at the end, or when nothing refers to the iterator any
     more, as after a `break`. For a sharding that spans processes, each yields its own part.
+
+    Args:
+      iterable: the loader.
+      target: any that `put` takes, with the mesh and the current place of this call.
+      size: how many items to load ahead.
+
+    Returns:
+      An iterator and context manager. It has the loader's `len()` and its iterator's
+      `get_state()`, where those exist.
+
+    Example:
+      for batch in jplace.prefetch(loader, {"tokens": jax.P("data"), "step": jax.P()}): ...
     """
     devices.refuse_forked()
     size = parse_count(size, "size")
-    resolved = as_target(target)
-    if isinstance(resolved, Destination) and not resolved.sharding.is_fully_addressable:
-        resolved = destination_of(resolved.sharding, takes_parts=True)
+    resolved = targets.as_target(target)
+    targets.check_present(target)
     if not (isinstance(iterable, Iterable) or hasattr(iterable, "__getitem__")):
         raise ArgumentError(
             f"prefetch takes an iterable, got {type(iterable).__name__}. "
             "For a generator function, pass the result of calling it."
         )
-    return Prefetcher(iter(iterable), resolved, size)
+    try:
+        length = len(iterable)  # type: ignore[arg-type]
+    except Exception:  # A loader that streams may have a __len__ that raises anything.
+        return Prefetcher(iter(iterable), resolved, size)
+    return SizedPrefetcher(iter(iterable), resolved, size, length)

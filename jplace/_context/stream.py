@@ -73,6 +73,10 @@ class Stream(concurrent.futures.Executor):
         Arrays among the arguments are checked now, and put on the place when `fn`'s turn comes;
         NumPy buffers may be overwritten at once. The future ends when the results are ready on
         the device, and carries the errors that XLA raises late.
+
+        What `fn` changes in a Flax NNX module or optimizer reaches the caller's when it ends, and
+        leaves that on the place. An object that JAX does not know, such as a dataclass or a
+        tokenizer's batch, is passed as it is: submit `jplace.put(batch, place)` to move it.
         """
         devices.refuse_forked()
         work = bind(fn, args, kwargs, pin=self._is_cuda)

@@ -4,16 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from jplace._context import outcomes
 from jplace._engine.variables import Var
 from jplace._place.place import Place
 from jplace._runtime import frames
 from jplace._runtime.frames import Stack
-from jplace._transfer.calls import copy, place_destination, send
-from jplace._transfer.leaves import Kind, has_arrays, kind_of, leaves_of
+from jplace._transfer.calls import copy
+from jplace._transfer.destination import place_destination
+from jplace._transfer.sending import send
 from jplace._transfer.sources import check_tree
+from jplace._trees.flatten import flatten, leaves_of
+from jplace._trees.kinds import ARRAYS, Kind, kind_of
 
 
 class Computation:
@@ -33,10 +34,10 @@ class Computation:
             self.inputs[arg] = arg
             return arg
         if _has_vars(arg):
-            return jax.tree.map(functools.partial(self._taken, owner, name), arg)
-        if not has_arrays(arg):
+            return _map(functools.partial(self._taken, owner, name), arg)
+        if not _has_arrays(arg):
             return arg
-        arg = check_tree(arg, numbers=False).snapshot().unflatten()
+        arg = check_tree(arg, numbers=False, opens_unknown=False).snapshot().unflatten()
         if needs_moving(arg, self.place):
             return self._taken(owner, name, Var(owner, arg, name))
         return arg
@@ -48,7 +49,7 @@ class Computation:
         copies = [moved._value for var, moved in self.inputs.items() if var not in (moved, out)]
         shared = {id(leaf) for leaf in leaves_of(copies) if kind_of(leaf) is Kind.JAX}
         if shared and any(id(leaf) in shared for leaf in leaves_of(result)):
-            result = jax.tree.map(lambda x: copy(x, self.place) if id(x) in shared else x, result)
+            result = _map(lambda x: copy(x, self.place) if id(x) in shared else x, result)
         outcomes.land(result, self._request)
         out._value = result
 
@@ -56,7 +57,7 @@ class Computation:
         if isinstance(arg, Var):
             arg = self.inputs[arg]._value
         elif _has_vars(arg):
-            return jax.tree.map(self._value_of, arg)
+            return _map(self._value_of, arg)
         # Commits it. It moves here only if the function that made it left it on another place.
         return _put(arg, self.place)
 
@@ -68,6 +69,15 @@ def _has_vars(arg: Any) -> bool:
     return any(isinstance(leaf, Var) for leaf in leaves_of(arg))
 
 
+def _has_arrays(value: Any) -> bool:
+    return any(kind_of(leaf) in ARRAYS for leaf in leaves_of(value))
+
+
+def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
+    leaves, structure = flatten(tree, opens_unknown=False)
+    return structure.unflatten(list(map(fn, leaves)))
+
+
 def _move(source: Var, moved: Var, place: Place, request: Stack | None) -> None:
     value = _put(source._value, place)
     outcomes.land(value, request)
@@ -75,9 +85,9 @@ def _move(source: Var, moved: Var, place: Place, request: Stack | None) -> None:
 
 
 def _put(value: Any, place: Place) -> Any:
-    if not has_arrays(value):
+    if not _has_arrays(value):
         return value
-    return send(check_tree(value, numbers=False), place_destination(place))
+    return send(check_tree(value, numbers=False, opens_unknown=False), place_destination(place))
 
 
 def needs_moving(value: Any, place: Place) -> bool:

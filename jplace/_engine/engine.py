@@ -69,7 +69,11 @@ class Engine(abc.ABC):
         return route
 
     def new_variable(self, value: Any = None, *, name: str | None = None) -> Var:
-        """A var at version 0. NumPy and torch data in `value` is copied, so it may be reused."""
+        """A var at version 0. NumPy and torch data in `value` is copied, so it may be reused.
+
+        An object that JAX does not know, such as a dataclass, is kept as it is. For a var with
+        arrays of its own, pass `jplace.copy(value, place)`.
+        """
         self._scheduler.require_open()
         label = f"var{next(self._numbers)}" if name is None else str(name)
         return Var(self._scheduler, snapshot_of(value), label)
@@ -175,6 +179,10 @@ class Engine(abc.ABC):
         Vars among the arguments, nested ones too, are read and stand for their values. Arrays
         move to the place on its copy lane, a var's once per version and place. `fn` may donate
         only `out`'s value.
+
+        `fn` gets copies of containers and modules, so a change in place, as to a Flax NNX model,
+        reaches neither the var nor the caller. Return the model, and name its var as `out`. An
+        object that JAX does not know is passed as it is; `jplace.put(it)` inside `fn` moves it.
         """
         devices.refuse_forked()
         require_callable(fn)

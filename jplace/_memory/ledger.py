@@ -16,6 +16,7 @@ from jplace._place.locate import place_of_memory
 from jplace._place.place import Place, PlaceLike
 from jplace._place.spelling import AllocationType
 from jplace._runtime import capacity, devices
+from jplace._runtime.arrays import plain
 from jplace._runtime.buffers import Memory
 from jplace._sizes import Size, parse_size
 
@@ -79,13 +80,17 @@ class Account:
         """Counts the arrays while they live."""
         if len(self._dead) > _MOST_DEAD:
             self.forget_dead()
-        if len(arrays) == 1:  # Spares a small `put` the setting up of the iterators.
-            self.placed += sizes[0]
-            self._claims[_Claim(arrays[0], self._dead.append)] = sizes[0]
-        else:
-            self.placed += sum(sizes)
-            claims = map(_Claim, arrays, itertools.repeat(self._dead.append))
-            self._claims.update(zip(claims, sizes, strict=True))
+        try:
+            if len(arrays) == 1:  # Spares a small `put` the setting up of the iterators.
+                self.placed += sizes[0]
+                self._claims[_Claim(arrays[0], self._dead.append)] = sizes[0]
+            else:
+                self.placed += sum(sizes)
+                claims = list(map(_Claim, arrays, itertools.repeat(self._dead.append)))
+                self._claims.update(zip(claims, sizes, strict=True))
+        except TypeError:  # An array that wraps another takes no weak reference.
+            for array, size in zip(arrays, sizes, strict=True):
+                self._claims[_Claim(plain(array), self._dead.append)] = size
 
     def forget_dead(self) -> None:
         if dead := self._dead[:]:
@@ -130,6 +135,7 @@ _originals: dict[int, tuple[Any, weakref.ref[Any]]] = {}  # By the id of an alia
 
 def count_through(alias: Any, array: Any) -> None:
     """Keeps a buffer counted while `alias` lives, by keeping the array that first had it."""
+    alias, array = plain(alias), plain(array)
     original, _ = _originals.get(id(array), (array, None))
     forget = functools.partial(_originals.pop, id(alias))
     _originals[id(alias)] = original, weakref.ref(alias, forget)

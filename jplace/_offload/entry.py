@@ -9,7 +9,7 @@ from jplace._memory import origins
 from jplace._offload.order import History
 from jplace._place.place import CPUPlace, Place
 from jplace._runtime import frames
-from jplace._transfer.calls import place_destination
+from jplace._transfer.destination import place_destination
 from jplace._transfer.leaves import is_read_only_map
 from jplace._transfer.plan import execute, plan_transfer
 from jplace._transfer.sources import Owner, check_tree, of_array

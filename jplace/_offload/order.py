@@ -19,10 +19,11 @@ class History:
 
     def __init__(self) -> None:
         self.last_use = -math.inf
+        self.previous_use = -math.inf
         self.gap = math.inf
 
     def use(self, now: int) -> None:
-        self.gap, self.last_use = now - self.last_use, now
+        self.gap, self.previous_use, self.last_use = now - self.last_use, self.last_use, now
 
 
 _T = TypeVar("_T")

@@ -11,6 +11,7 @@ Guarantees:
 
 import collections
 import contextlib
+import math
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -144,6 +145,51 @@ class Residency:
         with self.changed:
             self.sweep()
 
+    def evict(self, entries: Sequence[Entry] | None) -> int:
+        """Frees the idle copies of these entries, or of all, and returns their bytes."""
+        with self.changed:
+            found = (
+                list(self._copies.values())
+                if entries is None
+                else [self._copies.get(e) for e in entries]
+            )
+            idle = [copy for copy in dict.fromkeys(found) if copy and self._is_idle(copy)]
+            for copy in idle:
+                self._disown(copy.entry)
+            self.evictions += len(idle)
+        self.drain()
+        return sum(copy.entry.nbytes for copy in idle)
+
+    def set_budget(self, budget: int, entries: Iterable[Entry]) -> None:
+        """`entries` is read under the lock."""
+        while True:
+            with self.changed:
+                self._require_possible(budget, entries)
+                if self.used - self._idle_bytes > budget:  # A load ahead, which will end.
+                    self.changed.wait(_RECHECK_S)
+                    continue
+                if not (fences := self._evict(self.used - budget, -math.inf, [])):
+                    self.budget = budget
+                    self.changed.notify_all()
+                    return
+            for fence in fences:
+                fence.wait()
+
+    def _require_possible(self, budget: int, entries: Iterable[Entry]) -> None:
+        largest = max(entries, key=lambda entry: entry.nbytes, default=None)
+        if largest is not None and largest.nbytes > budget:
+            reason = (
+                f"{largest.name!r} alone takes {format_bytes(largest.nbytes)}. To free the device, "
+                "call evict()"
+            )
+        elif (leased := self._bytes_with([], list(self._leases))) > budget:
+            reason = f"open leases take {format_bytes(leased)}. End them first"
+        else:
+            return
+        raise OutOfMemoryError(
+            f"The store's budget cannot become {format_bytes(budget)}: {reason}."
+        )
+
     def _reserve(self, entries: Sequence[Entry], *, lease: bool) -> tuple[Lease | None, list[Copy]]:
         """Makes room, and returns the lease (if wanted) and the copies for the caller to load."""
         while True:
@@ -164,16 +210,15 @@ class Residency:
                         return None, []
                     self._wait_for_leases(entries)
                     continue
-                fences = self._evict(excess, missing, own_idle) if excess > 0 else []
+                fences = self._evict(excess, _last_use(missing), own_idle) if excess > 0 else []
                 if not fences:
                     to_load = [self._begin(entry) for entry in missing]
                     return (self._lease(present + to_load) if lease else None), to_load
             for fence in fences:
                 fence.wait()
 
-    def _evict(self, excess: int, missing: list[Entry], spared: list[Copy]) -> list[Fence]:
+    def _evict(self, excess: int, previous_use: float, spared: list[Copy]) -> list[Fence]:
         """Frees `excess` bytes, or stops at a copy that is still in use and returns its fences."""
-        previous_use = max(entry.history.last_use for entry in missing)
         goal = self.used - excess
         for copy in spared:
             self._order.discard(copy)
@@ -255,7 +300,7 @@ class Residency:
         todo = collections.deque(copies)
         try:
             while todo:
-                leaves = todo[0].entry.load(self.place, wait=wait, has_fallback=is_optional)
+                leaves = self._load_one(todo[0].entry, wait=wait, is_optional=is_optional)
                 if not wait:
                     todo[0].arrival = Fence(todo[0].entry.arrays(leaves))
                     order_copies_first(self.place.device)
@@ -273,6 +318,28 @@ class Residency:
                     if self._copies.get(copy.entry) is copy:
                         del self._copies[copy.entry]
                     self._settle(copy)
+
+    def _load_one(self, entry: Entry, *, wait: bool, is_optional: bool) -> list[Any]:
+        """The device may have less room than the budget. Idle copies then give way."""
+        while self._idle_bytes:
+            with contextlib.suppress(OutOfMemoryError):
+                return entry.load(self.place, wait=wait, has_fallback=True)
+            self._give_way(
+                entry.nbytes, entry.history.last_use if is_optional else entry.history.previous_use
+            )
+        return entry.load(self.place, wait=wait, has_fallback=is_optional)
+
+    def _give_way(self, nbytes: int, previous_use: float) -> None:
+        """Frees that many idle bytes, or all that there are."""
+        with self.changed:
+            goal = self.used - max(nbytes, 1)
+        while True:
+            with self.changed:
+                excess = min(self.used - goal, self._idle_bytes)
+                if not (fences := self._evict(excess, previous_use, [])):
+                    return
+            for fence in fences:
+                fence.wait()
 
     def _end(self, lease: Lease, fence: Fence | None) -> None:
         with self.changed:
@@ -311,3 +378,7 @@ class Residency:
         copy.leaves = None  # Never deleted: a caller may still hold the arrays.
         self.used -= copy.entry.nbytes
         self._idle_bytes -= copy.entry.nbytes
+
+
+def _last_use(entries: Iterable[Entry]) -> float:
+    return max(entry.history.last_use for entry in entries)

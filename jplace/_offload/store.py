@@ -75,7 +75,7 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         host_budget: Size | None = None,
     ) -> None:
         devices.refuse_forked()
-        self.budget = parse_size(budget, "budget")
+        nbytes = parse_size(budget, "budget")
         self.place = as_place(place)
         if self.place.type is AllocationType.GPUPINNED:
             raise PlaceError(f"{self.place} is host memory already. Name the GPU that computes.")
@@ -88,7 +88,7 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         self._pinned_room = parse_size(host_budget, "host_budget", allow_zero=True)
         self._host_bytes = 0
         self._entries: dict[Hashable, Entry] = {}
-        self._residency = Residency(self.place, self.budget)
+        self._residency = Residency(self.place, nbytes)
         self._lock: threading.Condition = self._residency.changed
 
     __eq__ = object.__eq__  # Mapping's would compare arrays.
@@ -99,6 +99,37 @@ class OffloadStore(MutableMapping[Hashable, Any]):
             f"<OffloadStore on {ledger.describe(self.place)}: {len(self)} entries, "
             f"{format_bytes(self._residency.used)} of {format_bytes(self.budget)} resident>"
         )
+
+    @property
+    def budget(self) -> int:
+        """The most bytes that entries may take on the device. Assign any size to change it.
+
+        A lower one evicts idle entries until it holds. If an entry or the open leases would pass
+        it, that raises `OutOfMemoryError`, and the budget stays.
+        """
+        return self._residency.budget
+
+    @budget.setter
+    def budget(self, budget: Size) -> None:
+        self._require_open()
+        self._residency.set_budget(parse_size(budget, "budget"), self._entries.values())
+
+    def evict(self, *names: Hashable) -> int:
+        """Drops idle entries from the device, to make room for something else.
+
+        The host copies stay, and load again on their next lease. Leased entries are left alone.
+        Blocks until the work that was queued on the dropped arrays has ended.
+
+        Args:
+          names: the entries to drop; all, with none. An unknown one raises `KeyError`.
+
+        Returns:
+          The bytes dropped. Arrays that you still refer to keep theirs until you let go.
+        """
+        self._require_open()
+        with self._lock:
+            entries = [self._entry(name) for name in names]
+        return self._residency.evict(entries if names else None)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -137,6 +168,8 @@ class OffloadStore(MutableMapping[Hashable, Any]):
                 kept.append(self._keep(name, value))  # One by one: the source may reuse a buffer.
             with self._lock:
                 self._require_open()
+                for entry in kept:  # Another thread may have lowered the budget meanwhile.
+                    self._require_fit([entry], "Split it into smaller entries")
                 while kept:
                     entry = kept.popleft()
                     if (old := self._entries.get(entry.name)) is not None:
@@ -196,7 +229,8 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         """Leases an entry on the device for a block; several names give a tuple.
 
         Blocks while other threads' leases take the room. Arrays kept past the block are the
-        caller's, and no longer counted.
+        caller's, and no longer counted. Each lease has containers and modules of its own, so a
+        change to one, as by training, is kept only by `store[name] = value`.
         """
         _refuse_jit("resident")
         with self._lock:
@@ -213,7 +247,8 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         """Yields each entry on the device, and loads the next one meanwhile. All by default.
 
         An entry is leased until the next has been yielded, so each two neighbours must fit the
-        budget; that and the names are checked now.
+        budget; that and the names are checked now. As with `resident`, a change to an entry is
+        kept only by `store[name] = value`.
         """
         _refuse_jit("stream")
         if isinstance(names, str):

@@ -12,6 +12,7 @@ from jplace._place.place import (
     GPUPlace,
     Place,
     PlaceLike,
+    is_index,
     place_at,
     place_of_device,
 )
@@ -28,7 +29,11 @@ def as_place(place: PlaceLike | None) -> Place:
         return place
     if place is None:
         return current_place()
-    return _from_text(place) if isinstance(place, str) else Place(place)
+    if isinstance(place, str):
+        return _from_text(place)
+    if is_index(place):
+        devices.topology()  # Only a JAX that has started knows its kind of accelerator.
+    return Place(place)
 
 
 def executing_place(place: PlaceLike | None) -> Place:

@@ -10,6 +10,7 @@ from jplace._place.place import CPUPlace, GPUPinnedPlace, Place, place_of_device
 from jplace._place.spelling import AllocationType
 from jplace._runtime import devices
 from jplace._runtime.devices import Device
+from jplace._trees.flatten import flatten, paths_of
 
 DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost.
 _MOST_LISTED = 10
@@ -24,17 +25,14 @@ def place_of_memory(device: Device, memory_kind: str | None) -> Place:
     return CPUPlace()  # Host memory of a kind that has no place of its own.
 
 
-def path_name(path: Any) -> str:
-    return f"tree{jax.tree_util.keystr(path)}"
-
-
 def locations(tree: Any) -> list[tuple[str, Place | str]]:
     """(path, place) for each array leaf; a phrase stands for the place where it has none."""
-    found = ((path, _locate(leaf)) for path, leaf in jax.tree_util.tree_leaves_with_path(tree))
-    return [(path_name(path), where) for path, where in found if where is not None]
+    leaves, structure = flatten(tree)
+    found = zip(paths_of(structure, leaves), map(locate, leaves), strict=True)
+    return [(path, where) for path, where in found if where is not None]
 
 
-def _locate(leaf: Any) -> Place | str | None:
+def locate(leaf: Any) -> Place | str | None:
     if isinstance(leaf, jax.core.Tracer):
         return "a tracer, which has no place until the computation runs: ask outside jit or grad"
     if isinstance(leaf, jax.Array):
@@ -56,15 +54,13 @@ def _locate(leaf: Any) -> Place | str | None:
     return None
 
 
-def list_strays(found: list[tuple[str, Place | str]], home: Place | None) -> str:
-    lines = [
-        f"  {path} is {'on ' if isinstance(where, Place) else ''}{where}"
-        for path, where in found
-        if where != home
-    ]
-    if len(lines) > _MOST_LISTED:
-        lines[_MOST_LISTED:] = [f"  and {len(lines) - _MOST_LISTED} more"]
-    return "\n".join(lines)
+def describe(path: str, where: Place | str) -> str:
+    return f"{path} is {'on ' if isinstance(where, Place) else ''}{where}"
+
+
+def as_list(lines: list[str]) -> str:
+    more = [f"and {len(lines) - _MOST_LISTED} more"] if len(lines) > _MOST_LISTED else []
+    return "\n".join(f"  {line}" for line in lines[:_MOST_LISTED] + more)
 
 
 def place_of(tree: Any) -> Place:
@@ -83,7 +79,7 @@ def place_of(tree: Any) -> Place:
     if home is not None and counts[home] == len(found):
         return home
     most = f" {counts[home]} of its {len(found)} arrays are on {home}, but" if home else ""
+    strays = as_list([describe(path, where) for path, where in found if where != home])
     raise PlaceError(
-        f"The tree has no one place.{most}\n{list_strays(found, home)}\n"
-        "put(tree, place) brings arrays together."
+        f"The tree has no one place.{most}\n{strays}\nput(tree, place) brings arrays together."
     )

@@ -11,8 +11,9 @@ import jax
 
 from jplace._errors import PlaceError
 from jplace._place.spelling import AllocationType, parse
-from jplace._runtime import devices, diagnosis
+from jplace._runtime import backends, devices, diagnosis
 from jplace._runtime.devices import Device
+from jplace._trees.kinds import derives_from
 
 _BACKENDS = {
     AllocationType.UNDEFINED: "",
@@ -29,9 +30,10 @@ _HIDES_ID_ZERO = (AllocationType.UNDEFINED, AllocationType.CPU, AllocationType.G
 class Place:
     """Where data lives. `Place("gpu:1") == Place(AllocationType.GPU, 1) == GPUPlace(1)`.
 
-    Takes a string, an `AllocationType`, a `jax.Device` or a place, and returns the matching
-    subclass. Making one does not start JAX, so it may name a device that is absent: using it
-    then raises `PlaceError`. `device_id` counts this process's devices of the type from 0.
+    Takes a string, an `AllocationType`, a `jax.Device`, a `torch.device`, an accelerator's index
+    or a place, and returns the matching subclass. Making one does not start JAX, so it may name a
+    device that is absent: using it then raises `PlaceError`. `device_id` counts this process's
+    devices of the type from 0.
     """
 
     __slots__ = ("_key", "backend", "device_id", "type")
@@ -105,7 +107,7 @@ class Place:
     __delattr__ = __setattr__
 
 
-PlaceLike: TypeAlias = Place | str | Device
+PlaceLike: TypeAlias = Place | str | int | Device
 
 
 class _FixedPlace(Place):
@@ -171,8 +173,7 @@ _sharding = functools.lru_cache(maxsize=4096)(devices.single_sharding)
 
 
 def check_device_id(device_id: object) -> int:
-    whole = isinstance(device_id, numbers.Integral) and not isinstance(device_id, bool)
-    if not whole or cast(int, device_id) < 0:
+    if not is_index(device_id) or cast(int, device_id) < 0:
         raise PlaceError(f"device_id={device_id!r} is no index. Give a whole number of 0 or more.")
     return int(cast(int, device_id))
 
@@ -199,11 +200,31 @@ def _fields(spec: object) -> tuple[AllocationType, str | None, int | None]:
         return spec, None, None
     if isinstance(spec, jax.Device):
         spec = place_of_device(spec)
+    elif is_index(spec):
+        spec = place_at(_accelerator_family(), check_device_id(spec))
+    elif is_torch_device(spec):
+        return parse(str(spec))
     if isinstance(spec, Place):
         return spec.type, spec.backend, spec.device_id
     raise PlaceError(
-        f"{spec!r} is not a place. Give a Place, a jax.Device, or a string like 'gpu:0' or 'cpu'."
+        f"{spec!r} is not a place. Give a string like 'gpu:0' or 'cpu', a Place, a jax.Device, a "
+        "torch.device, or an accelerator's index."
     )
+
+
+def is_index(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_torch_device(value: object) -> bool:
+    cls: type = type(value)
+    return derives_from(cls, "torch", "device")
+
+
+def _accelerator_family() -> str:
+    """The GPU's, unless JAX has started and has only another kind of accelerator."""
+    families = devices.topology().families if backends.started() else {}
+    return "gpu" if "gpu" in families else next((f for f in families if f != "cpu"), "gpu")
 
 
 @functools.lru_cache(maxsize=4096)

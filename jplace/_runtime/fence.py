@@ -15,7 +15,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jplace._runtime import devices, thread_state
+from jplace._runtime import arrays, devices, thread_state
 from jplace._runtime.devices import Device
 
 # The options that would stop the empty program.
@@ -27,7 +27,7 @@ class Fence:
 
     def __init__(self, markers: Sequence[Any]) -> None:
         self.failed = False
-        self._markers = markers
+        self._markers: Sequence[Any] = list(map(arrays.plain, markers))
 
     @classmethod
     def after_programs(cls, device: Device) -> Self:

@@ -49,7 +49,7 @@ def _behaviour() -> State:
     return _public_read(jax.config) if read is None else read()
 
 
-def _mesh() -> jax.sharding.Mesh | None:
+def current_mesh() -> jax.sharding.Mesh | None:
     if not jax.sharding.get_abstract_mesh().empty:
         with eagerly(), contextlib.suppress(ValueError):  # Inside shard_map there is none to pass.
             return jax.sharding.get_mesh()
@@ -57,7 +57,7 @@ def _mesh() -> jax.sharding.Mesh | None:
 
 
 def capture() -> State:
-    return (_mesh(), jax.config.jax_default_device, *_behaviour())  # type: ignore[attr-defined]
+    return (current_mesh(), jax.config.jax_default_device, *_behaviour())  # type: ignore[attr-defined]
 
 
 def capture_for(device: Device) -> State:

@@ -2,86 +2,91 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeAlias
+from typing import Any, ParamSpec
 
-import jax
 from numpy import ndarray
 
 from jplace._errors import require_callable
-from jplace._place.current import as_place
-from jplace._place.place import Place, PlaceLike
-from jplace._runtime import devices, thread_state
-from jplace._transfer import staging
-from jplace._transfer.destination import NUMPY, Destination, destination_of
+from jplace._runtime import thread_state
+from jplace._transfer import donation, staging
+from jplace._transfer.destination import NUMPY, Destination, place_destination
+from jplace._transfer.leaves import as_float_dtype
 from jplace._transfer.plan import execute, plan_transfer
-from jplace._transfer.preferred import MemoryType, PreferredMemory, first_that_works
+from jplace._transfer.preferred import PreferredMemory
+from jplace._transfer.sending import send, send_leaves
 from jplace._transfer.sources import Owner, SourceTree, check_for_numpy, check_tree
-from jplace._transfer.traced import put_traced
-
-TargetLike: TypeAlias = PlaceLike | PreferredMemory | jax.sharding.Sharding | None
-Target: TypeAlias = PreferredMemory | Destination
+from jplace._transfer.targets import (
+    Target,
+    TargetLike,
+    as_target,
+    check_spelling,
+    choices_for,
+    may_be_cuda,
+)
+from jplace._transfer.traced import put_traced, tracer_positions
 
 _P = ParamSpec("_P")
 
 
-def as_target(target: TargetLike) -> Target:
-    """Resolves a place now, so that an absent one raises here. A wish is resolved on use."""
-    if isinstance(target, (str, Place)):
-        return place_destination(target)
-    if isinstance(target, PreferredMemory):
-        return target
-    if isinstance(target, jax.sharding.Sharding):
-        return destination_of(target)
-    return place_destination(as_place(target))
-
-
-@devices.cleared_with_backends
-@functools.lru_cache(maxsize=1024)
-def place_destination(place: Place | str) -> Destination:
-    return destination_of(as_place(place).sharding)
-
-
-def may_be_cuda(target: Target) -> bool:
-    """Whether pinned host memory could speed a transfer to `target` up."""
-    if isinstance(target, PreferredMemory):
-        return target.memory_type is not MemoryType.CPU and "cuda" in devices.topology().backends
-    return target.is_cuda
-
-
-def put(tree: Any, target: TargetLike = None) -> Any:
+def put(tree: Any, target: TargetLike = None, *, dtype: Any = None, donate: Any = False) -> Any:
     """Commits a tree's arrays and numbers to `target`, and returns without waiting.
 
     The caller may overwrite its NumPy or torch buffers straight away. A JAX array that is
-    already there is not copied. Under `jit`, only the target's memory kind applies, on the
-    computation's own device, and limits are not checked.
+    already there is not copied. Under `jit`, a memory kind or a sharding of several devices
+    applies, a single device does not, and limits are not checked.
 
     Args:
-      tree: any pytree. Leaves that are neither arrays nor numbers pass through.
-      target: a place, a `PreferredMemory` or a sharding; None is the current place.
+      tree: any pytree. Arrays move inside other mappings, lists and dataclasses too, and the
+        caller's own containers are unchanged. Other leaves pass through.
+      target: a place, a `PreferredMemory`, a sharding, a `PartitionSpec` on the current mesh, a
+        `jax.memory.Space`, or a tree of these that is a prefix of the data. None is the current
+        mesh, or else the current place. Inside a tree it leaves JAX arrays where they are.
+      dtype: converts the floating-point leaves on the way.
+      donate: waits for the results, then deletes each source JAX array that had to move or be
+        converted. It may be a tree of bools, and does nothing under a transformation.
 
     Returns:
       The same tree, with committed `jax.Array`s.
 
     Raises:
-      PlaceError, TransferError, OutOfMemoryError: and then nothing has been placed.
+      PlaceError, TransferError, OutOfMemoryError: and then nothing has been placed or freed.
 
     Example:
-      weights = jplace.put({"w": np.ones(4)}, "gpu:0")
+      weights = jplace.put(weights, {"embed": "cpu", "layers": "gpu:0"}, dtype=jnp.bfloat16)
     """
-    if thread_state.transforming() and not isinstance(target, PreferredMemory):
-        is_sharding = isinstance(target, jax.sharding.Sharding)
-        return put_traced(tree, target if is_sharding else as_place(target).sharding)
+    if thread_state.transforming():
+        return _put_under_transformation(tree, target, dtype, donate)
     resolved = place_destination(target) if type(target) is str else as_target(target)
-    if not isinstance(resolved, Destination):
-        with thread_state.eagerly():
-            return send(check_tree(tree), resolved)
     checked = check_tree(tree)
+    if type(resolved) is not Destination or dtype is not None or donate is not False:
+        return _put(checked, resolved, dtype, donate)
     made = execute(plan_transfer(checked, resolved))
     # A bare array has nothing to rebuild, and the call shows in a small `put`.
     return made[0] if type(tree) is ndarray else checked.structure.unflatten(made)
 
 
-def copy(tree: Any, target: TargetLike = None) -> Any:
+def _put(tree: SourceTree, target: Target, dtype: Any, donate: Any) -> Any:
+    if dtype is not None:
+        tree = tree.converting(as_float_dtype(dtype))
+    donated = [] if donate is False else donation.donated_arrays(tree, donate)
+    # A copy can fail late, and its source must outlive that.
+    leaves = send_leaves(tree, choices_for(tree, target), wait=bool(donated))
+    result = tree.structure.unflatten(leaves)
+    if donated:
+        donation.free(donated, tree, leaves)
+    return result
+
+
+def _put_under_transformation(tree: Any, target: TargetLike, dtype: Any, donate: Any) -> Any:
+    is_wish = isinstance(target, PreferredMemory)
+    checked = check_tree(tree, tracers=not is_wish)
+    if not is_wish and (tracer_positions(checked) or thread_state.staging()):
+        return put_traced(checked, target, None if dtype is None else as_float_dtype(dtype))
+    with thread_state.eagerly():
+        return _put(checked, as_target(target), dtype, donate)
+
+
+def copy(tree: Any, target: TargetLike = None, *, dtype: Any = None) -> Any:
     """Like `put`, but always into new buffers, and blocks until the data has landed.
 
     Deleting or donating the result spares the source, and the other way round. A GPU reads a
@@ -92,37 +97,12 @@ def copy(tree: Any, target: TargetLike = None) -> Any:
     resolved = as_target(target)
     with thread_state.eagerly():
         checked = check_tree(tree)
-        if may_be_cuda(resolved):
+        if dtype is not None:
+            checked = checked.converting(as_float_dtype(dtype))
+        choices = choices_for(checked, resolved)
+        if may_be_cuda(choices):
             checked = checked.borrowing_pinned()
-        return send(checked, resolved, force_copy=True, wait=True)
-
-
-def send(tree: SourceTree, target: Target, force_copy: bool = False, wait: bool = False) -> Any:
-    """Plans and runs a transfer, or for a wish one for each place in turn, and gives the tree."""
-    to: Any = target
-    if isinstance(target, PreferredMemory):
-        if target.memory_type is not MemoryType.DEFAULT:
-            attempt = functools.partial(_attempt, tree, force_copy, wait)
-            return tree.structure.unflatten(first_that_works(target, attempt))
-        current = place_destination(as_place(None))
-        to = [
-            destination_of(source.data.sharding) if source.owner is Owner.JAX else current
-            for source in tree.sources
-        ]
-    plan = plan_transfer(tree, to, force_copy)
-    return tree.structure.unflatten(execute(plan, wait))
-
-
-def _attempt(tree: SourceTree, force_copy: bool, wait: bool, place: Place, last: bool) -> list[Any]:
-    to = place_destination(place)
-    plan = plan_transfer(tree, to, force_copy=force_copy)
-    if not (wait or last or to.is_cuda):
-        # A copy between devices may report a lack of memory only when it is waited for.
-        moving = [
-            r.source for r in plan.rows() if r.route.allocates and r.source.owner is Owner.JAX
-        ]
-        wait = bool(moving) and all(source.data.is_ready() for source in moving)
-    return execute(plan, wait=wait, has_fallback=not last)
+        return send(checked, choices, force_copy=True, wait=True)
 
 
 def to_numpy(tree: Any, *, copy: bool = False) -> Any:
@@ -156,10 +136,12 @@ def to_numpy(tree: Any, *, copy: bool = False) -> Any:
 
 
 def place_outputs(fn: Callable[_P, Any], target: TargetLike) -> Callable[_P, Any]:
-    """Wraps `fn` so that its results are `put` to `target`. Wrapping does not start JAX."""
+    """Wraps `fn` so that its results are `put` to `target`, which is any that `put` takes.
+
+    Wrapping does not start JAX, and a `PartitionSpec` means the mesh that is current at each call.
+    """
     require_callable(fn)
-    if not isinstance(target, PreferredMemory | jax.sharding.Sharding | None):
-        target = as_place(target)
+    check_spelling(target)
 
     @functools.wraps(fn, updated=())
     def placed(*args: _P.args, **kwargs: _P.kwargs) -> Any:

@@ -8,7 +8,9 @@ import jax
 
 from jplace._errors import PlaceError
 from jplace._memory import ledger
-from jplace._runtime import devices, upload
+from jplace._place.current import as_place
+from jplace._place.place import Place
+from jplace._runtime import arrays, devices, upload
 from jplace._transfer.leaves import BadLeafError, is_key
 
 
@@ -16,9 +18,11 @@ class Destination:
     """A sharding, with what every transfer to it needs worked out once.
 
     With `takes_parts`, host data is this process's share of an array that spans processes.
+    `format` is JAX's pair of this sharding and a layout, if one was asked for.
     """
 
-    def __init__(self, sharding: jax.sharding.Sharding, takes_parts: bool) -> None:
+    def __init__(self, sharding: jax.sharding.Sharding, takes_parts: bool, format: Any) -> None:
+        self.format = format
         self.sharding = sharding
         self.takes_parts = takes_parts
         self.devices: list[Any] = sorted(sharding.addressable_devices, key=lambda d: d.id)
@@ -33,6 +37,7 @@ class Destination:
         self.is_single = sharding == devices.single_sharding(self.devices[0], self.memory_kind)
         self.is_accelerator = not devices.lives_in_host_memory(self.devices[0])
         self.is_cuda = devices.is_cuda(self.devices[0])
+        self.is_unreduced = arrays.is_unreduced(sharding)
         self.accounts = [ledger.account((device, self.memory_kind)) for device in self.devices]
 
     @functools.cached_property
@@ -70,6 +75,22 @@ class Destination:
             whole.append(length * len(pieces) // len(ours))
         return tuple(whole)
 
+    def holds(self, array: Any) -> bool:
+        """Whether the array's shards lie as they would here, whatever its sharding is called."""
+        sharding = array.sharding
+        if self.format is not None and array.format.layout != self.format.layout:
+            return False
+        return bool(
+            sharding == self.sharding
+            or (
+                sharding.memory_kind == self.memory_kind
+                and sharding.device_set == self.sharding.device_set
+                and arrays.is_unreduced(sharding) == self.is_unreduced
+                and len(getattr(self.sharding, "spec", ())) <= array.ndim
+                and sharding.is_equivalent_to(self.sharding, array.ndim)
+            )
+        )
+
     def has_type(self, array: Any) -> bool:
         """Whether the array's type names this memory. Keys carry no such mark."""
         return bool(jax.typeof(array).memory_space == self.space) or is_key(array)
@@ -77,12 +98,20 @@ class Destination:
 
 @devices.cleared_with_backends
 @functools.lru_cache(maxsize=1024)
-def destination_of(sharding: jax.sharding.Sharding, takes_parts: bool = False) -> Destination:
+def destination_of(
+    sharding: jax.sharding.Sharding, takes_parts: bool = False, format: Any = None
+) -> Destination:
     try:
         _ = sharding.addressable_devices
     except (RuntimeError, ValueError) as error:
         raise PlaceError(f"{sharding} names no devices ({error}). Use a concrete Mesh.") from error
-    return Destination(sharding, takes_parts)
+    return Destination(sharding, takes_parts, format)
+
+
+@devices.cleared_with_backends
+@functools.lru_cache(maxsize=1024)
+def place_destination(place: Place | str) -> Destination:
+    return destination_of(as_place(place).sharding)
 
 
 class NumPy:

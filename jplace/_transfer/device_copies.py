@@ -6,7 +6,8 @@ from typing import Any
 import jax
 
 from jplace._memory import ledger
-from jplace._runtime import copies
+from jplace._runtime import copies, devices, thread_state
+from jplace._runtime.arrays import reduced
 from jplace._transfer.destination import Destination
 from jplace._transfer.leaves import is_key
 from jplace._transfer.sources import Source
@@ -18,9 +19,9 @@ def in_place(sources: list[Source], to: Destination) -> list[jax.Array]:
     for source in sources:
         alias = array = source.data
         if not (array.committed and array.sharding == to.sharding):
-            with _intact([array]):
+            with intact([array]):
                 alias = jax.device_put(array, to.sharding)
-        alias = _retyped(alias, to)
+        alias = retyped(alias, to)
         if alias is not array and array.committed:
             ledger.count_through(alias, array)
         results.append(alias)
@@ -30,11 +31,11 @@ def in_place(sources: list[Source], to: Destination) -> list[jax.Array]:
 def batched(sources: list[Source], to: Destination) -> list[jax.Array]:
     assert copies.BATCHED.found is not None  # The table of routes has seen to that.
     made = copies.BATCHED.found.copy([source.data for source in sources], to.sharding)
-    return [_retyped(array, to) for array in made]
+    return [retyped(array, to) for array in made]
 
 
 def device_put(sources: list[Source], to: Destination) -> list[jax.Array]:
-    return _copied([one_replica(source.data, to) for source in sources], to)
+    return copied([one_replica(source.data, to) for source in sources], to)
 
 
 def reshard(sources: list[Source], to: Destination) -> list[jax.Array]:
@@ -46,16 +47,58 @@ def _resharded(array: Any, to: Destination) -> jax.Array:
     source = array.sharding
     if copies.REWRAP.found is not None and not is_key(array):  # It may go through the host.
         array = copies.reading_alias(array)
-    with _intact([array]):
+    with intact([array]):
         result: jax.Array = jax.device_put(array, to.sharding.with_memory_kind(source.memory_kind))
     same_shards = source.shard_shape(array.shape) == to.sharding.shard_shape(array.shape)
     shares = same_shards and not source.device_set.isdisjoint(to.devices)
-    return _copied([result], to)[0] if shares or source.memory_kind != to.memory_kind else result
+    return copied([result], to)[0] if shares or source.memory_kind != to.memory_kind else result
 
 
-def _copied(arrays: list[Any], to: Destination) -> list[jax.Array]:
-    with _intact(arrays):
-        return [_retyped(each, to) for each in jax.device_put(arrays, to.sharding, may_alias=False)]
+def copied(arrays: list[Any], to: Destination) -> list[jax.Array]:
+    with intact(arrays):
+        return [retyped(each, to) for each in jax.device_put(arrays, to.sharding, may_alias=False)]
+
+
+def converted(array: Any, dtype: Any) -> jax.Array:
+    """On the array's own devices, and in a new buffer."""
+    with thread_state.neutral(), jax.enable_x64(True):
+        # Committed first, or the conversion would run on the default device.
+        array = (
+            _in_device_memory(array) if array.committed else jax.device_put(array, array.sharding)
+        )
+        result: jax.Array = jax.lax.convert_element_type(array, dtype)
+    return result
+
+
+def unreduced(sources: list[Source], to: Destination) -> list[jax.Array]:
+    with thread_state.neutral(), intact([source.data for source in sources]):
+        made = [
+            jax.device_put(source.data, to.format or to.sharding, may_alias=False)
+            for source in sources
+        ]
+    return made
+
+
+def summed(array: Any) -> jax.Array:
+    """The value of an unreduced array, on its mesh."""
+    sharding = reduced(array.sharding).with_memory_kind(devices.DEVICE_MEMORY)
+    with thread_state.neutral(), intact([array]):
+        result: jax.Array = jax.reshard(_in_device_memory(array), sharding)
+    return result
+
+
+def finished(array: Any, to: Destination) -> jax.Array:
+    """An array that is on the destination's devices, in its layout or as terms of a sum."""
+    mesh = getattr(to.sharding, "mesh", None) if to.is_unreduced else None
+    with thread_state.neutral(), intact([array]), jax.set_mesh(mesh):
+        result: jax.Array = jax.device_put(array, to.format or to.sharding)
+    return result
+
+
+def _in_device_memory(array: Any) -> Any:
+    if array.sharding.memory_kind == devices.DEVICE_MEMORY:
+        return array
+    return jax.device_put(array, array.sharding.with_memory_kind(devices.DEVICE_MEMORY))
 
 
 def one_replica(array: Any, to: Destination) -> Any:
@@ -66,13 +109,13 @@ def one_replica(array: Any, to: Destination) -> Any:
     return next((shard for shard in shards if shard.device in to.devices), shards[0]).data
 
 
-def _retyped(array: Any, to: Destination) -> Any:
+def retyped(array: Any, to: Destination) -> Any:
     """jit leaves pinned outputs unmarked, and a batched copy keeps its source's mark."""
     rewrap = copies.REWRAP.found
     return array if rewrap is None or to.has_type(array) else rewrap(array, to.space)
 
 
-def _intact(arrays: list[Any]) -> contextlib.AbstractContextManager[Any]:
+def intact(arrays: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """With x64 off, JAX truncates a 64-bit array on its way to another backend."""
     wide = any(array.dtype.itemsize >= 8 for array in arrays)
     return jax.enable_x64(True) if wide else contextlib.nullcontext()

@@ -1,6 +1,5 @@
-"""What kind of thing a leaf is, and whether it can become a JAX array intact."""
+"""Whether a leaf can become a JAX array intact."""
 
-import enum
 import functools
 import mmap
 from typing import Any
@@ -9,55 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jplace._errors import TransferError
 from jplace._place.locate import DLPACK_HOST
 from jplace._runtime import devices, thread_state
+from jplace._trees.kinds import PYTHON_NUMBERS, Kind, kind_of
 
 
 class BadLeafError(Exception):
     """The end of a sentence that starts with the leaf's path."""
-
-
-class Kind(enum.Enum):
-    NUMPY = enum.auto()
-    SCALAR = enum.auto()  # Python's or NumPy's.
-    JAX = enum.auto()
-    TRACER = enum.auto()
-    DLPACK = enum.auto()
-    OTHER = enum.auto()
-
-
-_ARRAYS = (Kind.NUMPY, Kind.JAX, Kind.TRACER, Kind.DLPACK)
-_PYTHON_SCALARS = {bool: np.bool_, int: np.int64, float: np.float64, complex: np.complex128}
-
-
-def kind_of(leaf: object) -> Kind:
-    cls: type = type(leaf)
-    return _kind_of_type(cls)
-
-
-@functools.lru_cache(maxsize=512)
-def _kind_of_type(cls: type) -> Kind:
-    if issubclass(cls, np.ndarray):
-        return Kind.NUMPY
-    if issubclass(cls, jax.core.Tracer):
-        return Kind.TRACER
-    if issubclass(cls, jax.Array):
-        return Kind.JAX
-    if cls in _PYTHON_SCALARS or (issubclass(cls, np.generic) and not issubclass(cls, str | bytes)):
-        return Kind.SCALAR
-    return Kind.DLPACK if hasattr(cls, "__dlpack__") else Kind.OTHER
-
-
-def leaves_of(value: Any) -> list[Any]:
-    """Empty for what cannot be flattened, such as a dict with keys that do not sort."""
-    try:
-        return jax.tree_util.tree_leaves(value)
-    except (TypeError, ValueError, RecursionError):
-        return []
-
-
-def has_arrays(value: Any) -> bool:
-    return any(kind_of(leaf) in _ARRAYS for leaf in leaves_of(value))
 
 
 def is_key(array: Any) -> bool:
@@ -89,11 +47,13 @@ def require_readable(sharding: jax.sharding.Sharding) -> None:
 
 def as_numpy(leaf: Any) -> tuple[np.ndarray, bool]:
     """A plain array for a NumPy leaf or a scalar, and whether JAX types it weakly."""
-    dtype = _PYTHON_SCALARS.get(type(leaf))
+    dtype = PYTHON_NUMBERS.get(type(leaf))
     if dtype is None:
         if isinstance(leaf, np.ma.MaskedArray):
             raise BadLeafError("is a masked array, and would lose its mask. Use .filled(value).")
-        return np.asarray(leaf), False
+        # JAX's own subclasses of arrays and numbers carry a dtype, and may be weak.
+        aval = getattr(leaf, "aval", None)
+        return np.asarray(leaf, getattr(aval, "dtype", None)), getattr(aval, "weak_type", False)
     try:
         return np.asarray(leaf, dtype), dtype is not np.bool_
     except OverflowError:
@@ -133,6 +93,37 @@ def _conversion(source: np.dtype, x64: bool) -> tuple[np.dtype, tuple[int, int] 
     if dtype.kind in "iu" and dtype.itemsize < native.itemsize:
         return dtype, (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return dtype, None
+
+
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
+
+
+def as_float_dtype(given: Any) -> np.dtype:
+    """Reads `put`'s `dtype`, which may also be a name or a `torch.dtype`."""
+    spec = given
+    if isinstance(given, str) or type(given).__module__ == "torch":
+        name = str(given).strip().lower().rpartition(".")[2]
+        spec = float if given == "float" else _SHORT_NAMES.get(name, name)
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(float) if spec is float else jnp.dtype(spec)
+        held = _conversion(dtype, thread_state.x64_enabled())[0] if is_float(dtype) else None
+    except (TypeError, ValueError, SyntaxError, BadLeafError):
+        held = None
+    if held is None:
+        raise TransferError(
+            f"dtype={given!r} is not a floating-point type of JAX's, and only floating-point "
+            "leaves are converted. Give one such as jnp.bfloat16, or cast the leaves yourself."
+        )
+    if held.itemsize < dtype.itemsize:
+        raise TransferError(
+            f"dtype={given!r} would become {held}, since x64 is off. Turn on jax_enable_x64."
+        )
+    return held
+
+
+@functools.lru_cache(maxsize=256)
+def is_float(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.floating))
 
 
 def from_dlpack(tensor: Any) -> np.ndarray | jax.Array:

@@ -2,13 +2,10 @@
 
 import dataclasses
 import enum
-import os
-import sys
-import warnings
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from jplace._errors import FallbackWarning, OutOfMemoryError, PlaceError
+from jplace._errors import FallbackWarning, OutOfMemoryError, PlaceError, warn
 from jplace._memory import ledger, reservations
 from jplace._place.current import current_place
 from jplace._place.place import CPUPlace, GPUPinnedPlace, GPUPlace, Place, check_device_id
@@ -16,7 +13,6 @@ from jplace._place.spelling import AllocationType
 from jplace._sizes import Size, parse_size
 
 _T = TypeVar("_T")
-_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
 class MemoryType(enum.Enum):
@@ -87,7 +83,7 @@ class PreferredMemory:
             reservations.require_room(ledger.account_of(place), size)
             return place
 
-        return first_that_works(self, attempt, warn=False)
+        return first_that_works(self, attempt, warns=False)
 
     def _steps(self) -> list[Place]:
         if self.memory_type is MemoryType.DEFAULT:
@@ -99,7 +95,7 @@ class PreferredMemory:
 
 
 def first_that_works(
-    wish: PreferredMemory, attempt: Callable[[Place, bool], _T], *, warn: bool = True
+    wish: PreferredMemory, attempt: Callable[[Place, bool], _T], *, warns: bool = True
 ) -> _T:
     """Calls `attempt(place, is_last)` for each step until one is present and has room."""
     steps = wish._steps()
@@ -116,15 +112,8 @@ def first_that_works(
                 raise
             reasons.append(str(error))
             continue
-        if reasons and warn:
+        if reasons and warns:
             text = f"Preferred {wish}, but used {ledger.describe(place)}. {' '.join(reasons)}"
-            warnings.warn(text, FallbackWarning, stacklevel=_callers_level())
+            warn(text, FallbackWarning)
         return result
     raise AssertionError("The last step returns or raises.")
-
-
-def _callers_level() -> int:
-    frame, level = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    return level

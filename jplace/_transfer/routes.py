@@ -13,12 +13,12 @@ import jax
 import numpy as np
 
 from jplace._memory import pinned
-from jplace._runtime import copies, devices, startup, upload
+from jplace._runtime import arrays, copies, devices, startup, upload
 from jplace._sizes import MIB
-from jplace._transfer import device_copies, downloads, leaves, uploads
-from jplace._transfer.destination import NUMPY, Destination, destination_of
+from jplace._transfer import detours, device_copies, downloads, leaves, reordering, uploads
+from jplace._transfer.destination import NUMPY, Destination
 from jplace._transfer.leaves import BadLeafError, is_key
-from jplace._transfer.sources import Owner, Source, of_array
+from jplace._transfer.sources import Owner, Source
 from jplace._transfer.staging import LARGE
 
 _WORTH_SPLITTING = 32 * MIB
@@ -42,18 +42,19 @@ class _HostData(NamedTuple):
 
 def choose(source: Source, to: Any, force_copy: bool) -> tuple[Route, int]:
     """The route, and the bytes that it takes on each device. Raises `BadLeafError`."""
-    _, data, dtype, _, owner = source
+    _, data, dtype, weak, owner = source
     if owner is not Owner.JAX:
         return choose_upload(to, data.shape, data.dtype, dtype, owner)
     if to is NUMPY:
         return _choose_download(data.sharding), 0
     leaves.require_usable(data)  # Again: the tree may have waited in a queue.
-    if not force_copy and _IN_PLACE.serves(data, to):
+    converts = data.dtype != dtype or (not weak and getattr(data, "weak_type", False))
+    if not (force_copy or converts) and _IN_PLACE.serves(data, to):
         return _IN_PLACE, 0
     nbytes = to.bytes_per_device(data.shape, dtype)
     if to.sharding.is_fully_addressable:
         leaves.require_readable(data.sharding)
-    return _first(_COPIES, data, to), nbytes
+    return _first(_CONVERSIONS if converts else _COPIES, data, to), nbytes
 
 
 @devices.cleared_with_backends
@@ -85,6 +86,30 @@ def _first(table: tuple[Route, ...], source: Any, to: Any) -> Route:
 def _always(source: object, to: object) -> bool:
     return True
 
+
+def _leg(sources: list[Source], to: Any, force_copy: bool) -> list[Any]:
+    batches: dict[Route, list[int]] = {}
+    for n, source in enumerate(sources):
+        batches.setdefault(choose(source, to, force_copy)[0], []).append(n)
+    results: dict[int, Any] = {}
+    for route, batch in batches.items():
+        results.update(zip(batch, route.run([sources[n] for n in batch], to), strict=True))
+    return [results[n] for n in range(len(sources))]
+
+
+def _detour(run: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    return functools.partial(run, _leg)
+
+
+def _or_through_host(run: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    return functools.partial(detours.or_through_host, run, _leg)
+
+
+def _needs_a_program(_: object, to: Destination) -> bool:
+    return to.format is not None or to.is_unreduced
+
+
+_PLACE_FIRST = Route("place first", _needs_a_program, _detour(detours.place_first))
 
 # From host data to a device. These go by a `_HostData`, and the destination.
 
@@ -132,6 +157,7 @@ def _is_for_xla_to_stage(host: _HostData, to: Destination) -> bool:
 
 
 _UPLOADS = (
+    _PLACE_FIRST,
     Route("parts of several processes", lambda _, to: to.takes_parts, uploads.as_parts),
     Route("past XLA's staging pool", _starves_xla, uploads.past_xlas_staging),
     Route("read later", _stays_unchanged, uploads.read_later),
@@ -147,13 +173,7 @@ _UPLOADS = (
 
 
 def _is_there(array: Any, to: Destination) -> bool:
-    sharding = array.sharding
-    is_there = sharding == to.sharding or (
-        sharding.memory_kind == to.memory_kind
-        and sharding.device_set == to.sharding.device_set
-        and sharding.is_equivalent_to(to.sharding, array.ndim)
-    )
-    return bool(is_there) and (copies.REWRAP.found is not None or to.has_type(array))
+    return to.holds(array) and (copies.REWRAP.found is not None or to.has_type(array))
 
 
 def _goes_through_host(array: Any, to: Destination) -> bool:
@@ -180,6 +200,15 @@ def _goes_through_host(array: Any, to: Destination) -> bool:
     return bool(pays and not others and not is_key(array) and array.is_ready())
 
 
+def _can_be_reordered(array: Any, to: Destination) -> bool:
+    """Only a device can cut and join shards, so those in pinned memory must move whole."""
+    if to.is_single or not (array.is_fully_addressable and _is_reordered(array, to)):
+        return False
+    on_devices = array.sharding.memory_kind == to.memory_kind == devices.DEVICE_MEMORY
+    same_shards = array.sharding.shard_shape(array.shape) == to.sharding.shard_shape(array.shape)
+    return bool(on_devices or (same_shards and copies.REWRAP.found is not None))
+
+
 def _is_reordered(array: Any, to: Destination) -> bool:
     if array.sharding.device_set != to.sharding.device_set:
         return False
@@ -204,50 +233,37 @@ def _is_peer(array: Any, to: Destination) -> bool:
     return bool(is_alike and array.committed and array.device.client is to.client)
 
 
-def _through_host(sources: list[Source], to: Destination) -> list[Any]:
-    to = destination_of(to.sharding)  # These arrays are whole, not parts.
-    raw = [jax.random.key_data(s.data) if is_key(s.data) else s.data for s in sources]
-    arrays = _run([of_array(n, array) for n, array in enumerate(raw)], NUMPY)
-    # A read-only result may be a view of the source.
-    owners = [Owner.PRIVATE if array.flags.writeable else Owner.CALLER for array in arrays]
-    hosts = [Source(n, a, a.dtype, sources[n].weak, owners[n]) for n, a in enumerate(arrays)]
-    return [
-        jax.random.wrap_key_data(array, impl=jax.random.key_impl(s.data))
-        if is_key(s.data)
-        else array
-        for s, array in zip(sources, _run(hosts, to), strict=True)
-    ]
+def _keeps_its_terms(array: Any, to: Destination) -> bool:
+    if not (to.is_unreduced and arrays.is_unreduced(own := array.sharding)):
+        return False
+    target: Any = to.sharding
+    return bool(own.mesh == target.mesh and own.spec.unreduced == target.spec.unreduced)
 
 
-def _run(sources: list[Source], to: Any) -> list[Any]:
-    """One leg of a route that has two. The sources' positions count from 0."""
-    batches: dict[Route, list[Source]] = {}
-    for source in sources:
-        batches.setdefault(choose(source, to, True)[0], []).append(source)
-    results: list[Any] = [None] * len(sources)
-    for route, batch in batches.items():
-        for source, array in zip(batch, route.run(batch, to), strict=True):
-            results[source.position] = array
-    return results
-
-
-def _or_through_host(run: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    """JAX 0.12 cannot copy a pinned array that a computation produced, but can read it."""
-
-    def attempt(sources: list[Source], to: Destination) -> list[Any]:
-        try:
-            return run(sources, to)
-        except jax.errors.JaxRuntimeError as error:
-            if "Unsupported layout" not in str(error):
-                raise
-        return _through_host(sources, to)
-
-    return attempt
+def _stays_on_devices(array: Any, to: Destination) -> bool:
+    """What passes through host memory anyway is converted there, and needs no room on a card."""
+    sharding = array.sharding
+    if not array.is_fully_addressable or arrays.is_unreduced(sharding):
+        return True
+    on_devices = sharding.memory_kind == to.memory_kind == devices.DEVICE_MEMORY
+    return on_devices and next(iter(sharding.device_set)).client is to.client
 
 
 _IN_PLACE = Route("already there", _is_there, device_copies.in_place, allocates=False)
+_CONVERSIONS = (  # For an array that is to arrive in another dtype.
+    Route("convert first", _stays_on_devices, _detour(detours.convert_first)),
+    Route("convert on the host", _always, _detour(detours.convert_on_host)),
+)
 _COPIES = (
-    Route("through the host", _goes_through_host, _through_host),
+    Route("unreduced", _keeps_its_terms, device_copies.unreduced),
+    Route(
+        "sum first",
+        lambda array, _: arrays.is_unreduced(array.sharding),
+        _detour(detours.sum_first),
+    ),
+    _PLACE_FIRST,
+    Route("reorder", _can_be_reordered, _or_through_host(reordering.reorder)),
+    Route("through the host", _goes_through_host, _detour(detours.through_host)),
     Route("batched copy", _is_peer, _or_through_host(device_copies.batched)),
     Route("reshard", lambda a, to: not _is_split_alike(a, to), device_copies.reshard),
     Route("device_put", _always, _or_through_host(device_copies.device_put)),
@@ -269,6 +285,9 @@ def _is_on_cuda(_: object, device: devices.Device) -> bool:
 
 
 _DOWNLOADS = (
+    Route(
+        "sum first", lambda sharding, _: arrays.is_unreduced(sharding), _detour(detours.sum_first)
+    ),
     Route("view", _is_in_one_host_buffer, downloads.view),
     Route("copy of pinned", _is_pinned, downloads.copy_of_pinned),
     Route("pinned pieces", _is_on_cuda, downloads.in_pieces),

@@ -1,18 +1,20 @@
 """A tree whose leaves have all been checked, ready to be sent anywhere."""
 
 import enum
+import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
-from jax.tree_util import tree_flatten
 
-from jplace._errors import TransferError
-from jplace._place.locate import path_name
+from jplace._errors import TransferError, warn
 from jplace._runtime import cuda
 from jplace._transfer import leaves, staging
-from jplace._transfer.leaves import COMMON_DTYPES, BadLeafError, Kind, kind_of
+from jplace._transfer.leaves import COMMON_DTYPES, BadLeafError
+from jplace._trees.containers import attributes
+from jplace._trees.flatten import Predicate, flatten, leaves_of, paths_of
+from jplace._trees.kinds import ARRAYS, Kind, kind_of
 
 
 class Owner(enum.IntEnum):
@@ -48,8 +50,10 @@ class SourceTree(NamedTuple):
         return self.structure.unflatten(self.leaves)
 
     def refuse(self, position: int, reason: BadLeafError) -> NoReturn:
-        paths = jax.tree_util.tree_leaves_with_path(self.unflatten())
-        raise TransferError(f"{path_name(paths[position][0])} {reason}") from reason.__cause__
+        raise TransferError(f"{self.path(position)} {reason}") from reason.__cause__
+
+    def path(self, position: int) -> str:
+        return paths_of(self.structure, self.leaves)[position]
 
     def replacing(self, sources: Iterable[Source]) -> "SourceTree":
         """The same tree, with these in place of the sources at their positions."""
@@ -77,6 +81,14 @@ class SourceTree(NamedTuple):
             for source, copy in zip(host, copies, strict=True)
         )
 
+    def converting(self, dtype: np.dtype) -> "SourceTree":
+        """With the floating-point sources to arrive as `dtype`."""
+        sources = [
+            source._replace(dtype=dtype, weak=False) if leaves.is_float(source.dtype) else source
+            for source in self.sources
+        ]
+        return SourceTree(self.structure, self.leaves, sources)
+
     def borrowing_pinned(self) -> "SourceTree":
         """For a caller that waits for the transfer: a GPU then reads pinned data where it is."""
         return self.replacing(
@@ -86,13 +98,23 @@ class SourceTree(NamedTuple):
         )
 
 
-def check_tree(tree: Any, numbers: bool = True, tracers: bool = False) -> SourceTree:
+def check_tree(
+    tree: Any,
+    numbers: bool = True,
+    tracers: bool = False,
+    opens_unknown: bool = True,
+    is_leaf: Predicate | None = None,
+) -> SourceTree:
     """Raises `TransferError` for the first leaf that could not arrive intact.
 
-    `numbers=False` leaves numbers as they are, for a function's arguments. `tracers=True` passes
-    tracers through, for the caller to deal with.
+    Args:
+      numbers: with False, numbers stay as they are, as in a function's arguments.
+      tracers: passes tracers through, for the caller to deal with.
+      opens_unknown, is_leaf: those of `flatten`.
     """
-    flat, structure = ([tree], _LEAF) if type(tree) is _NDARRAY else tree_flatten(tree)
+    flat, structure = (
+        ([tree], _LEAF) if type(tree) is _NDARRAY else flatten(tree, opens_unknown, is_leaf)
+    )
     sources: list[Source] = []
     checked = _new(SourceTree, (structure, flat, sources))
     try:
@@ -106,6 +128,8 @@ def check_tree(tree: Any, numbers: bool = True, tracers: bool = False) -> Source
                 if kind is Kind.JAX or (kind is Kind.TRACER and not tracers):
                     leaves.require_usable(leaf)
                     sources.append(of_array(position, leaf))
+                elif kind is Kind.OTHER and opens_unknown:
+                    _warn_of_hidden_arrays(checked, position)
                 if not (kind is Kind.NUMPY or (kind is Kind.SCALAR and numbers)):
                     continue
                 leaf, weak = leaves.as_numpy(leaf)
@@ -121,7 +145,23 @@ def check_tree(tree: Any, numbers: bool = True, tracers: bool = False) -> Source
 # Once for each leaf: a NamedTuple's own constructor, and an enum's lookup, cost twice as much.
 _new, _CALLER, _JAX = tuple.__new__, Owner.CALLER, Owner.JAX
 _NDARRAY: Any = np.ndarray
-_LEAF = tree_flatten(0)[1]
+_LEAF = jax.tree.structure(0)
+
+
+def _warn_of_hidden_arrays(tree: SourceTree, position: int) -> None:
+    leaf = tree.leaves[position]
+    if type(leaf) is str or isinstance(leaf, type | types.ModuleType):
+        return
+    if isinstance(leaf, jax.Ref):
+        problem = "a mutable reference, which JAX cannot move. Move its value, ref[...]"
+    elif names := [name for name, value in attributes(leaf).items() if kind_of(value) in ARRAYS]:
+        problem = (
+            f"a {type(leaf).__name__}, which is no container, so its array .{names[0]} is neither "
+            "moved nor copied. Make it a dataclass, or register it with jax.tree_util"
+        )
+    else:
+        return
+    warn(f"{tree.path(position)} is {problem}.", RuntimeWarning)
 
 
 def of_array(position: int, array: Any) -> Source:
@@ -130,7 +170,7 @@ def of_array(position: int, array: Any) -> Source:
 
 def check_for_numpy(tree: Any) -> SourceTree:
     """For a tree that goes to NumPy, where any dtype will do. A key stands for its raw data."""
-    flat, structure = tree_flatten(tree)
+    flat, structure = flatten(tree)
     checked = SourceTree(structure, flat, sources := [])
     try:
         for position, leaf in enumerate(flat):
@@ -144,16 +184,21 @@ def check_for_numpy(tree: Any) -> SourceTree:
             elif kind is Kind.NUMPY or kind is Kind.SCALAR:
                 data = leaf if isinstance(leaf, np.ma.MaskedArray) else np.asarray(leaf)
                 sources.append(Source(position, data, data.dtype, False, _CALLER))
+            else:
+                _warn_of_hidden_arrays(checked, position)
     except BadLeafError as reason:
         checked.refuse(position, reason)
     return checked
 
 
 def snapshot_of(value: Any) -> Any:
-    """`value` with its own copy of each array that the caller could overwrite; dtypes are kept."""
-    if not any(kind_of(leaf) in (Kind.NUMPY, Kind.DLPACK) for leaf in leaves.leaves_of(value)):
+    """`value` with its own copy of each array that the caller could overwrite; dtypes are kept.
+
+    An object that JAX does not know stays the caller's, since operations may mean to change it.
+    """
+    if not any(kind_of(leaf) in (Kind.NUMPY, Kind.DLPACK) for leaf in leaves_of(value)):
         return value
-    flat, structure = tree_flatten(value)
+    flat, structure = flatten(value, opens_unknown=False)
     tree = SourceTree(structure, flat, sources := [])
     for position, leaf in enumerate(flat):
         try:

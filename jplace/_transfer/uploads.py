@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jplace._memory import origins
-from jplace._runtime import devices, frames, thread_state
+from jplace._runtime import arrays, devices, frames, thread_state
 from jplace._sizes import MIB
 from jplace._transfer import parallel, staging
 from jplace._transfer.destination import Destination
@@ -28,7 +28,7 @@ def read_now_on_threads(sources: list[Source], to: Destination) -> list[jax.Arra
         return read_now(sources, to)
     batches = _batches(sources, parallel.BYTES_PER_THREAD)
     tasks = [functools.partial(read_now, batch, to) for batch in batches]
-    results = [array for arrays in parallel.run_all(tasks, threads) for array in arrays]
+    results = [array for made in parallel.run_all(tasks, threads) for array in made]
     if origins.users_line(stack := frames.current_stack()):  # Else a worker's caller is credited.
         origins.credit(results, stack)
     return results
@@ -103,14 +103,8 @@ def _put_locally(value: Any, to: Destination) -> jax.Array:
 
 
 def _weakly_typed(data: np.ndarray) -> Any:
-    """Public JAX has no other way to make a weakly typed array of a given dtype."""
-    weak = jax.ShapeDtypeStruct(data.shape, data.dtype, weak_type=True)
     with thread_state.neutral(), jax.default_device(devices.host_device()), jax.enable_x64(True):
-        return jax.jit(_identity).lower(weak).compile()(jax.device_put(data))
-
-
-def _identity(x: Any) -> Any:
-    return x
+        return arrays.weakly_typed(jax.device_put(data))
 
 
 def _held_in(source: Source, copy: np.ndarray) -> Source:

@@ -1,0 +1,169 @@
+"""Flax NNX modules as a job's arguments: the job gets a copy, and its changes are written back.
+
+Not the module itself, which jobs on several devices could then not share: each would move it from
+under the others, and `nnx.jit` empties a module for a moment as it updates it.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from jplace._runtime import thread_state
+from jplace._transfer.calls import put
+from jplace._transfer.destination import Destination
+from jplace._transfer.sending import send_leaves
+from jplace._transfer.sources import check_tree
+from jplace._trees.containers import CANNOT_FLATTEN, attributes, open_known, set_attribute
+from jplace._trees.flatten import flatten, holds_itself
+from jplace._trees.kinds import ARRAYS, Kind, is_nnx, kind_of
+
+# Held while a caller's module is read or written, so that no job sees half of another's update.
+_lock = threading.RLock()
+_ABSENT: Any = object()
+
+
+class _Part(NamedTuple):
+    """A module or a variable of the caller's, its attributes when the job began, and its copy."""
+
+    original: Any
+    before: dict[str, Any]
+    copy: Any
+
+
+def call_with_copies(call: Callable[[list[Any]], Any], modules: list[Any], to: Destination) -> Any:
+    """`call(copies)`. If it changes any of them, all the modules take their copies' state."""
+    with _lock:
+        tree = None
+        if not holds_itself(modules):  # JAX does not know such a module, so it goes as it is.
+            tree = check_tree(modules, numbers=False, opens_unknown=False)
+            originals = [(part, attributes(part)) for part in _parts(modules)]
+    if tree is None:
+        return call(modules)
+    leaves = send_leaves(tree, to)
+    copies = tree.structure.unflatten(leaves)
+    # Weakly, so that the job's updates free what they replace.
+    sent = weakref.WeakValueDictionary(
+        {
+            id(s.data): leaves[s.position]
+            for s in tree.sources
+            if hasattr(leaves[s.position], "is_ready")
+        }
+    )
+    del leaves
+    pairs = zip(originals, _parts(copies), strict=True)
+    changes = _Changes(
+        [_Part(*each, copy) for each, copy in pairs if each[0] is not copy], sent, to
+    )
+    try:
+        result = call(copies)
+    finally:  # What a job did before it failed stands, as on any executor.
+        has_changed = changes.write_back()
+    return changes.with_originals(result) if has_changed else result
+
+
+def _parts(value: Any) -> list[Any]:
+    """Every module and variable inside, each once, and in the same order for a copy."""
+    found: dict[int, Any] = {}
+    todo = [value]
+    while todo:
+        if id(value := todo.pop()) not in found and kind_of(value) is Kind.OTHER:
+            if is_nnx(value):
+                found[id(value)] = value
+            if (level := open_known(value)) is not None:
+                todo += level.children
+    return list(found.values())
+
+
+class _Changes:
+    def __init__(self, parts: list[_Part], sent: Any, to: Destination) -> None:
+        self._parts = parts
+        self._originals = {id(part.copy): part.original for part in parts}
+        self._sent = sent  # By the id of the caller's array.
+        self._to = to
+
+    def with_originals(self, value: Any) -> Any:
+        """`value`, with the caller's modules and variables in place of the copies."""
+        if kind_of(value) is not Kind.OTHER:
+            return value
+        try:
+            leaves, structure = flatten(value, opens_unknown=False, is_leaf=is_nnx)
+        except CANNOT_FLATTEN:
+            return value
+        restored = [self._original_of(leaf) if is_nnx(leaf) else leaf for leaf in leaves]
+        is_same = all(new is old for new, old in zip(restored, leaves, strict=True))
+        return value if is_same else structure.unflatten(restored)
+
+    def _original_of(self, part: Any) -> Any:
+        if id(part) not in self._originals:  # The job made it, and may have tied it to a copy.
+            self._originals[id(part)] = part
+            self._parts.append(_Part(part, {}, part))  # Keeps its id in use.
+            for name, value in attributes(part).items():
+                if (restored := self.with_originals(value)) is not value:
+                    set_attribute(part, name, restored)
+        return self._originals[id(part)]
+
+    def write_back(self) -> bool:
+        """Says whether the job changed anything."""
+        replaced = []
+        for original, before, copy in [part for part in self._parts if part.before]:
+            after = attributes(copy)
+            for name in {**before, **after}:
+                old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
+                if new is not old and (new := self.with_originals(new)) is not old:
+                    replaced.append((original, name, old, new))
+        if not self._differs([(old, new) for *_, old, new in replaced]):
+            return False
+        with _lock:
+            for original, name, old, new in replaced:
+                # What the job has only moved must not undo another's update meanwhile.
+                is_contested = attributes(original).get(name, _ABSENT) is not old
+                if is_contested and not self._differs([(old, new)]):
+                    continue
+                if new is not _ABSENT:
+                    set_attribute(original, name, new)
+                else:
+                    vars(original).pop(name, None)
+        return True
+
+    def _differs(self, pairs: list[tuple[Any, Any]]) -> bool:
+        """By value, since `nnx.jit` renews every array, even those that it only reads."""
+        arrays = []
+        for old, new in (leaves for pair in pairs for leaves in _leaf_pairs(*pair)):
+            if not (kind_of(old) in ARRAYS and kind_of(new) is Kind.JAX):
+                return True
+            if self._sent.get(id(old)) is not new:
+                arrays.append((old, new))
+        arrays.sort(key=lambda pair: pair[1].size)  # A step count most often settles it.
+        return not all(_is_equal(old, new, self._to) for old, new in arrays)
+
+
+def _leaf_pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
+    """The parts that are different objects, as deep as the containers around them are alike."""
+    if old is new:
+        return
+    if type(old) is type(new) and kind_of(old) is Kind.OTHER and not is_nnx(old):
+        with contextlib.suppress(*CANNOT_FLATTEN):
+            first, second = open_known(old), open_known(new)
+            if first and second and first.keys == second.keys and first.statics == second.statics:
+                for pair in zip(first.children, second.children, strict=True):
+                    yield from _leaf_pairs(*pair)
+                return
+    yield old, new
+
+
+def _is_equal(old: Any, new: Any, to: Destination) -> bool:
+    try:
+        with thread_state.neutral():
+            there = put(old, to.sharding)
+            return jax.typeof(there) == jax.typeof(new) and bool(_same_values(there, new))
+    except (ValueError, RuntimeError, MemoryError):  # Donated, failed or elsewhere: not the same.
+        return False
+
+
+@jax.jit
+def _same_values(first: jax.Array, second: jax.Array) -> jax.Array:
+    return ((first == second) | (first != first) & (second != second)).all()

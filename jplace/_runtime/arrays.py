@@ -1,0 +1,42 @@
+"""Arrays that are not plain: unreduced ones, those that wrap another, and weakly typed ones."""
+
+import gc
+from typing import Any
+
+import jax
+
+
+def is_unreduced(sharding: jax.sharding.Sharding) -> bool:
+    """Whether its devices hold terms of a sum, not pieces or copies of the value."""
+    return isinstance(sharding, jax.NamedSharding) and bool(sharding.spec.unreduced)
+
+
+def reduced(sharding: Any) -> jax.sharding.Sharding:
+    """The sharding of the sum."""
+    spec = jax.P(*sharding.spec.partitions)
+    return jax.NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+
+
+def plain(array: Any) -> Any:
+    """The array that has the buffers. From JAX 0.12 on an unreduced one only wraps it, and has
+    no `is_ready` and no weak references. The collector finds it without a private name."""
+    if hasattr(type(array), "is_ready"):
+        return array
+    return next((each for each in gc.get_referents(array) if isinstance(each, jax.Array)), array)
+
+
+def addresses(array: Any) -> set[tuple[Any, int]]:
+    """The device and address of each buffer. The array must be ready, or this can deadlock."""
+    shards = plain(array).addressable_shards
+    return {(shard.device, shard.data.unsafe_buffer_pointer()) for shard in shards}
+
+
+def weakly_typed(array: jax.Array) -> Any:
+    """Public JAX has no other way to make a weakly typed array of a given dtype."""
+    sharding = array.sharding if array.committed else None
+    weak = jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding, weak_type=True)
+    return jax.jit(_identity, out_shardings=sharding).lower(weak).compile()(array)
+
+
+def _identity(x: Any) -> Any:
+    return x

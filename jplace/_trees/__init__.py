@@ -1,0 +1,1 @@
+"""Pytrees, with the containers that JAX does not know."""
