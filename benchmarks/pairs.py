@@ -39,7 +39,7 @@ class Row:
     ours_seconds: float
     peer_seconds: float
     ratio: float
-    meaning: str  # "speed": the peer's time over ours. "cost": ours over the peer's.
+    meaning: str  # "speed": the peer's time over ours. "cost" or "size": ours over the peer's.
     target: float | None
 
     @property
@@ -51,10 +51,10 @@ class Row:
     def __str__(self) -> str:
         bound = "at least" if self.meaning == "speed" else "at most"
         verdict = f" ({bound} {self.target}: {'met' if self.met else 'MISSED'})"
+        times = f"; {_duration(self.ours_seconds)} against {_duration(self.peer_seconds)}"
         return (
             f"{self.work}: {self.ratio:.2f}x the {self.meaning} of {self.peer}"
-            f"{'' if self.target is None else verdict}; "
-            f"{_duration(self.ours_seconds)} against {_duration(self.peer_seconds)}"
+            f"{'' if self.target is None else verdict}{'' if self.meaning == 'size' else times}"
         )
 
 
@@ -79,6 +79,14 @@ def report(
         row = Row(work, peer, *seconds, speed, "speed", at_least)
     else:
         row = Row(work, peer, *seconds, 1 / speed, "cost", at_most)
+    _print(row)
+
+
+def report_size(work: str, nbytes: int, whole: str, of: int, at_most: float | None = None) -> None:
+    _print(Row(work, whole, 0, 0, nbytes / of, "size", at_most))
+
+
+def _print(row: Row) -> None:
     print(json.dumps(vars(row)) if "--json" in sys.argv else row, flush=True)
 
 

@@ -42,7 +42,21 @@ def new_shapes() -> Iterator[np.ndarray]:
     return iter([data(1000 + n) for n in range(2001)])
 
 
+def tree_of_places(tree: dict[str, Any]) -> None:
+    def run(put: Callable[[Any, Any], Any], target: Any) -> Callable[[], Any]:
+        return lambda: jax.block_until_ready(put(tree, target))
+
+    for name, places in (
+        ("a place for each leaf", {layer: {"w": "cpu", "b": "cpu:1"} for layer in tree}),
+        ("a place for each layer", {layer: f"cpu:{n % 2}" for n, layer in enumerate(tree)}),
+    ):
+        shardings = jax.tree.map(lambda place: jplace.Place(place).sharding, places)
+        a, b = interleave(run(jplace.put, places), run(jax.device_put, shardings), rounds=200)
+        report(f"500 small leaves, {name}", a, "device_put", b, at_least=2)
+
+
 def main() -> None:
+    jplace.configure(cpu_devices=2)
     peer = functools.partial(theirs, sharding=PLACE.sharding)
     small, large = data(1024), data(16 << 20)
     tree = small_leaves()
@@ -59,6 +73,8 @@ def main() -> None:
         ):
             a, b = interleave(*(functools.partial(f, value) for f in (ours, peer)), rounds=rounds)
             report(name, a, "device_put", b, at_least=target)
+
+        tree_of_places(tree)
 
         for value in (large, data(64 << 20)):
             warm = np.ones_like(value)

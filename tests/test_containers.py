@@ -178,7 +178,7 @@ def test_a_stored_container_does_not_keep_its_source_alive(wrap, read, gpu):
         store["a"], alive = wrap(source), weakref.ref(source)
         del source
         gc.collect()
-        assert alive() is None and read(store["a"]).sum() == 4
+        assert alive() is None and np.asarray(read(store["a"])).all()
 
 
 @pytest.mark.parametrize(("wrap", "read"), UNSORTABLE.values(), ids=UNSORTABLE)

@@ -189,4 +189,5 @@ def test_an_engine_and_a_store_keep_what_is_handed_back(other):
             engine.compute(trained, var, place=other, out=var)
             with store.resident("both") as both:
                 store["both"] = trained(both)
-        assert engine.wait_for_var(var)[1].step[...] == store["both"][1].step[...] == 2
+        for _, optimizer in (engine.wait_for_var(var), store["both"]):
+            assert jplace.to_numpy(optimizer).step[...] == 2

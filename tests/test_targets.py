@@ -252,7 +252,8 @@ def test_another_order_of_the_same_gpus_stays_off_the_host(before, after):
     target = jax.NamedSharding(Mesh(jax.devices()[::-1], "x"), after)
     with counting() as counts:
         moved = jplace.put(source, target).block_until_ready()
-    assert not [name for name in copies(counts) if "pinned" in name or "pageable" in name]
+    on_the_bus = [n for name, n in copies(counts).items() if "pinned" in name or "pageable" in name]
+    assert sum(count.nbytes for count in on_the_bus) < KIB  # A new program's constants.
     source.delete()
     assert moved.sharding == target
     np.testing.assert_array_equal(jplace.to_numpy(moved), values)

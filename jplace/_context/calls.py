@@ -17,7 +17,7 @@ from jplace._transfer.destination import place_destination
 from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import SourceTree, check_tree
 from jplace._trees.flatten import leaves_of
-from jplace._trees.kinds import ARRAYS, is_nnx, kind_of
+from jplace._trees.kinds import ARRAYS, is_nnx, kind_of, nnx_is_in_use
 
 
 def bind(
@@ -29,26 +29,27 @@ def bind(
     """
     require_callable(fn)
     given = dict(enumerate(args)) | kwargs
+    # NNX modules are read only in the job's turn, since the jobs before it may update them.
+    is_module = is_nnx if nnx_is_in_use() else None
     # Arguments without arrays are not rebuilt, so a list that `fn` fills stays the caller's.
-    carrying = [key for key, value in given.items() if _has_arrays(value)]
+    carrying = [key for key, value in given.items() if _has_arrays(leaves_of(value, is_module))]
     if not carrying:
         return functools.partial(fn, *args, **kwargs)
-    # NNX modules are read only in the job's turn, since the jobs before it may update them.
     tree = check_tree(
-        [given[key] for key in carrying], numbers=False, opens_unknown=False, is_leaf=is_nnx
+        [given[key] for key in carrying], numbers=False, opens_unknown=False, is_leaf=is_module
     )
     call = functools.partial(_call, fn, given | dict.fromkeys(carrying), carrying)
     return functools.partial(_call_placed, call, tree.snapshot(pin=pin))
 
 
-def _has_arrays(value: Any) -> bool:
-    return any(kind_of(leaf) in ARRAYS or is_nnx(leaf) for leaf in leaves_of(value, is_nnx))
+def _has_arrays(leaves: list[Any]) -> bool:
+    return any(kind_of(leaf) in ARRAYS or is_nnx(leaf) for leaf in leaves)
 
 
 def _call_placed(call: Callable[[list[Any]], Any], tree: SourceTree) -> Any:
     to = place_destination(current_place())
     leaves = send_leaves(tree, to)
-    if not (modules := list(filter(is_nnx, leaves))):
+    if len(tree.sources) == len(leaves) or not (modules := list(filter(is_nnx, leaves))):
         return call(tree.structure.unflatten(leaves))
     return call_with_copies(functools.partial(_call_with, call, tree, leaves), modules, to)
 

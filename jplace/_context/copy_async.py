@@ -13,7 +13,14 @@ from jplace._transfer.destination import Destination
 from jplace._transfer.preferred import PreferredMemory
 from jplace._transfer.sending import send
 from jplace._transfer.sources import check_tree
-from jplace._transfer.targets import Target, TargetLike, as_target, choices_for, may_be_cuda
+from jplace._transfer.targets import (
+    Target,
+    TargetLike,
+    as_target,
+    choices_for,
+    distinct,
+    may_be_cuda,
+)
 
 
 def copy_async(
@@ -32,7 +39,7 @@ def copy_async(
     choices = choices_for(checked, resolved)
     private = checked.snapshot(pin=may_be_cuda(choices))
     work = functools.partial(send, private, choices, force_copy=True, wait=True)
-    first = choices[0] if choices else resolved
+    first = next(iter(distinct(choices)), resolved)
     return (stream or _copy_stream(first))._run_later(work, thread_state.capture())
 
 

@@ -6,7 +6,7 @@ import itertools
 import queue
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -24,7 +24,7 @@ from jplace._transfer.destination import Destination, destination_of
 from jplace._transfer.leaves import is_key
 from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import Owner, SourceTree, check_tree
-from jplace._transfer.targets import Choice, Target, TargetLike
+from jplace._transfer.targets import Choices, Target, TargetLike
 
 _JOIN_S = 2.0  # A loader that is stuck cannot be stopped, and must not hang its consumer too.
 _POLL_S = 0.0005
@@ -50,9 +50,7 @@ class _State(NamedTuple):
     error: BaseException | None
 
     @classmethod
-    def of(cls, items: Any) -> Self | None:
-        if not callable(getattr(items, "get_state", None)):
-            return None
+    def of(cls, items: Any) -> Self:
         try:
             return cls(copy.deepcopy(items.get_state()), None)  # The loader may go on using it.
         except Exception as error:
@@ -62,12 +60,13 @@ class _State(NamedTuple):
 class _Loader(Job):
     """The background half. It has no reference to the prefetcher, which can thus be collected."""
 
-    def __init__(self, items: Iterator[Any], target: Target, size: int) -> None:
+    def __init__(self, items: Iterator[Any], target: Target, size: int, has_state: bool) -> None:
         self.ready: queue.SimpleQueue[_Item | _End] = queue.SimpleQueue()
         self.permits: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._queued: float = 0  # How many items' copies are queued; infinite once no more come.
         self._progress: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._items = items
+        self._has_state = has_state
         self._target = target
         self._size = size
         self._cancelled = False
@@ -101,7 +100,7 @@ class _Loader(Job):
 
     def _send(self, tree: SourceTree, number: int) -> _Item:
         choices = targets.choices_for(tree, self._target)
-        if not _are_local(choices):
+        if _spans_processes(choices):
             tree, choices = _as_parts(tree, self._target, choices)
         elif targets.may_be_cuda(choices):
             tree = tree.borrowing_pinned()
@@ -121,10 +120,9 @@ class _Loader(Job):
             # The next copy can start only now. Holding this item for as long again costs no more
             # than the overlap would save.
             hold_until = 2 * time.monotonic() - began
+        state = _State.of(self._items) if self._has_state else None
         arrival = Fence(arrays) if accelerators else None
-        return _Item(
-            tree.structure.unflatten(leaves), number, arrival, hold_until, _State.of(self._items)
-        )
+        return _Item(tree.structure.unflatten(leaves), number, arrival, hold_until, state)
 
     def _note_queued(self, count: float) -> None:
         self._queued = count
@@ -161,27 +159,23 @@ class _Loader(Job):
 _END = _End()
 
 
-def _accelerators(choices: list[Choice], arrays: list[Any]) -> set[devices.Device]:
-    found: set[devices.Device] = set()
-    for choice, array in zip(choices, arrays, strict=True):
-        to = choice if isinstance(choice, Destination) else destination_of(array.sharding)
-        found.update(to.devices if to.is_accelerator else ())
-    return found
-
-
-def _are_local(choices: list[Choice]) -> bool:
-    return not any(map(_spans_processes, set(choices)))
+def _accelerators(choices: Choices, arrays: list[Any]) -> Collection[devices.Device]:
+    if isinstance(choices, Destination):
+        return choices.devices if choices.is_accelerator else ()
+    found = {device for array in arrays for device in array.sharding.addressable_devices}
+    return [device for device in found if not devices.lives_in_host_memory(device)]
 
 
 def _spans_processes(target: object) -> bool:
+    if isinstance(target, list):
+        return any(map(_spans_processes, targets.distinct(target)))
     return isinstance(target, Destination) and not target.sharding.is_fully_addressable
 
 
-def _as_parts(
-    tree: SourceTree, target: Target, choices: list[Any]
-) -> tuple[SourceTree, list[Choice]]:
+def _as_parts(tree: SourceTree, target: Target, choices: Any) -> tuple[SourceTree, Choices]:
     """For a sharding that spans processes, a leaf is this process's part, a local JAX array too."""
     given = targets.targets_at(tree, target, [source.position for source in tree.sources])
+    choices = choices if isinstance(choices, list) else [choices] * len(given)
     local = []
     for n, source in enumerate(tree.sources):
         if _spans_processes(given[n]):
@@ -207,8 +201,9 @@ class Prefetcher(Iterator[Any]):
     """The iterator and context manager that `prefetch` returns."""
 
     def __init__(self, items: Iterator[Any], target: Target, size: int) -> None:
-        self._state = _State.of(items)  # Before the thread takes an item.
-        self._loader = _Loader(items, target, size)
+        has_state = callable(getattr(items, "get_state", None))
+        self._state = _State.of(items) if has_state else None  # Before the thread takes an item.
+        self._loader = _Loader(items, target, size, has_state)
         self._interrupted: list[_Item | _End] = []  # Taken, but not yet handed over.
         lane = Lane("prefetch")
         lane.put(self._loader, 0)

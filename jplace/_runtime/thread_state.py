@@ -50,9 +50,15 @@ def _behaviour() -> State:
 
 
 def current_mesh() -> jax.sharding.Mesh | None:
-    if not jax.sharding.get_abstract_mesh().empty:
-        with eagerly(), contextlib.suppress(ValueError):  # Inside shard_map there is none to pass.
+    """None inside `shard_map` too, where there is none to pass on."""
+    abstract = jax.sharding.get_abstract_mesh()
+    if abstract.empty or abstract.manual_axes:
+        return None
+    with eagerly(), contextlib.suppress(ValueError):  # There is only an abstract one.
+        if _TRACES.found is not None:
             return jax.sharding.get_mesh()
+        with jax.transfer_guard("allow"):  # get_mesh raises under any transformation.
+            return jax.device_put(np.empty(0, np.bool_), jax.P()).sharding.mesh  # type: ignore[no-any-return]
     return None
 
 
@@ -152,12 +158,16 @@ def transforming() -> bool:
 
 def staging() -> bool:
     """Whether operations are being recorded (jit, scan, shard_map), not run (grad, vmap)."""
+    if not transforming():
+        return False
     # Only a trace that records makes a tracer of what depends on none of its inputs.
-    return transforming() and isinstance(jax.device_put(np.empty(0, np.bool_)), jax.core.Tracer)
+    with jax.transfer_guard("allow"):
+        return isinstance(jax.device_put(np.empty(0, np.bool_)), jax.core.Tracer)
 
 
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """A context in which operations on concrete arrays run at once, even under jit."""
     if _TRACES.found is None:
-        return jax.ensure_compile_time_eval()
+        # Only where it is needed: it also folds the programs that are traced inside it.
+        return jax.ensure_compile_time_eval() if staging() else contextlib.nullcontext()
     return jax.core.eval_context() if transforming() else contextlib.nullcontext()

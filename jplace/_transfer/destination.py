@@ -9,7 +9,7 @@ import jax
 from jplace._errors import PlaceError
 from jplace._memory import ledger
 from jplace._place.current import as_place
-from jplace._place.place import Place
+from jplace._place.place import PlaceLike
 from jplace._runtime import arrays, devices, upload
 from jplace._transfer.leaves import BadLeafError, is_key
 
@@ -110,7 +110,7 @@ def destination_of(
 
 @devices.cleared_with_backends
 @functools.lru_cache(maxsize=1024)
-def place_destination(place: Place | str) -> Destination:
+def place_destination(place: PlaceLike) -> Destination:
     return destination_of(as_place(place).sharding)
 
 

@@ -47,7 +47,8 @@ def choose(source: Source, to: Any, force_copy: bool) -> tuple[Route, int]:
         return choose_upload(to, data.shape, data.dtype, dtype, owner)
     if to is NUMPY:
         return _choose_download(data.sharding), 0
-    leaves.require_usable(data)  # Again: the tree may have waited in a queue.
+    if data.is_deleted():  # Again: the tree may have waited in a queue.
+        leaves.require_usable(data)
     converts = data.dtype != dtype or (not weak and getattr(data, "weak_type", False))
     if not (force_copy or converts) and _IN_PLACE.serves(data, to):
         return _IN_PLACE, 0

@@ -9,12 +9,10 @@ from jplace._transfer.destination import Destination, place_destination
 from jplace._transfer.plan import execute, plan_transfer
 from jplace._transfer.preferred import PreferredMemory, first_that_works
 from jplace._transfer.sources import Owner, SourceTree
-from jplace._transfer.targets import Choice
+from jplace._transfer.targets import Choices, distinct
 
 
-def send(
-    tree: SourceTree, to: Destination | list[Choice], force_copy: bool = False, wait: bool = False
-) -> Any:
+def send(tree: SourceTree, to: Choices, force_copy: bool = False, wait: bool = False) -> Any:
     """The moved tree. A failure leaves nothing behind."""
     return tree.structure.unflatten(send_leaves(tree, to, force_copy, wait))
 
@@ -22,13 +20,15 @@ def send(
 def send_leaves(
     tree: SourceTree, to: Any, force_copy: bool = False, wait: bool = False
 ) -> list[Any]:
+    if isinstance(to, PreferredMemory):
+        return first_that_works(to, functools.partial(_attempt, tree, force_copy, wait))
     if type(to) is not list or PreferredMemory not in set(map(type, to)):
         return execute(plan_transfer(tree, to, force_copy), wait)
     # Requirements go first, so that a wish cannot take their room.
     required = [each if isinstance(each, Destination) else None for each in to]
     leaves = list(execute(plan_transfer(tree, required, force_copy), wait))
     try:
-        for wish in dict.fromkeys(each for each in to if isinstance(each, PreferredMemory)):
+        for wish in [each for each in distinct(to) if isinstance(each, PreferredMemory)]:
             sources = [s for s, each in zip(tree.sources, to, strict=True) if each == wish]
             part = SourceTree(tree.structure, leaves, sources)
             leaves[:] = first_that_works(wish, functools.partial(_attempt, part, force_copy, wait))

@@ -123,6 +123,8 @@ class _PinnedPool(_Pool):
         self.free_idle(self._excess(size))
         # Pages of its own: a forked child loses those that are pinned.
         pages = mmap.mmap(-1, size + _PAGE, access=mmap.ACCESS_COPY)
+        with contextlib.suppress(AttributeError, OSError):  # As NumPy does, for fewer page faults.
+            pages.madvise(mmap.MADV_HUGEPAGE)
         buffer = _Buffer(size, np.frombuffer(pages, np.uint8))
         self._buffers.append(buffer)  # First, so that pinned pages are never freed unknowingly.
         try:

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -38,7 +38,8 @@ class TargetTree(NamedTuple):
     prefix: Any
 
 
-Choice: TypeAlias = Destination | PreferredMemory  # For one leaf.
+Choice: TypeAlias = Destination | PreferredMemory
+Choices: TypeAlias = Choice | list[Choice]  # One for all of a tree's sources, or one for each.
 Target: TypeAlias = Choice | Relative | TargetTree
 
 _SPACES = {Space.Device: Relative.DEVICE_SPACE, Space.Host: Relative.HOST_SPACE}
@@ -51,7 +52,7 @@ MEMORY_KINDS = {
 
 def as_target(target: TargetLike) -> Target:
     """Resolves a place now, so that an absent one raises here. A wish is resolved on use."""
-    if isinstance(target, (str, Place)):
+    if isinstance(target, (str, Place, jax.Device)):
         return place_destination(target)
     if target is None:
         has_mesh = thread_state.current_mesh() is not None
@@ -174,8 +175,10 @@ def targets_at(tree: SourceTree, target: Target, positions: list[int]) -> list[C
     return found
 
 
-def choices_for(tree: SourceTree, target: Target) -> list[Choice]:
-    """One for each of the tree's sources, by this thread's mesh and current place."""
+def choices_for(tree: SourceTree, target: Target) -> Choices:
+    """By this thread's mesh and current place."""
+    if isinstance(target, (Destination, PreferredMemory)):
+        return target
     found: list[Any] = targets_at(tree, target, [source.position for source in tree.sources])
     if Relative not in set(map(type, found)):
         return found
@@ -215,11 +218,14 @@ def _in_memory(sharding: Sharding, memory_kind: str | None) -> Destination:
     return destination_of(sharding if is_there else sharding.with_memory_kind(memory_kind))  # type: ignore[arg-type]
 
 
-def may_be_cuda(choices: list[Choice]) -> bool:
+def distinct(choices: Choices) -> Iterable[Choice]:
+    return dict.fromkeys(choices) if isinstance(choices, list) else (choices,)
+
+
+def may_be_cuda(choices: Choices) -> bool:
     """Whether pinned host memory could speed the transfer up."""
-    return any(
-        each.is_cuda
-        if isinstance(each, Destination)
-        else each.memory_type is not MemoryType.CPU and "cuda" in devices.topology().backends
-        for each in set(choices)
-    )
+    if isinstance(choices, Destination):
+        return choices.is_cuda
+    if isinstance(choices, list):
+        return any(map(may_be_cuda, distinct(choices)))
+    return choices.memory_type is not MemoryType.CPU and "cuda" in devices.topology().backends

@@ -26,10 +26,21 @@ from jplace._trees.containers import (
     open_known,
     open_unknown,
 )
-from jplace._trees.kinds import PYTHON_NUMBERS, Kind, is_array, is_equinox, is_nnx, kind_of
+from jplace._trees.kinds import (
+    PYTHON_NUMBERS,
+    Kind,
+    is_array,
+    is_equinox,
+    is_nnx,
+    kind_of,
+    kind_of_type,
+    nnx_is_in_use,
+)
 from jplace._trees.structure import Branch, Node, Path, Static, Structure, leaves_under, path_name
 
 Predicate: TypeAlias = Callable[[Any], bool]
+
+_plain_types: set[type] = {str, np.ndarray}  # Of leaves that never call for a walk.
 
 
 def flatten(
@@ -46,7 +57,11 @@ def flatten(
     except CANNOT_FLATTEN:
         pass
     else:
-        if not _needs_walk(tree, leaves, opens_unknown):
+        # In line, for the usual tree of arrays: each call would show in a small `put`.
+        is_plain = _plain_types.issuperset(map(type, leaves)) and (
+            "flax.nnx" not in sys.modules or len(set(map(id, leaves))) == len(leaves)
+        )
+        if is_plain or not _needs_walk(tree, leaves, opens_unknown):
             return leaves, structure
     walk = _Walk(opens_unknown, is_leaf, knows_modules=True)
     return walk.leaves, Structure(walk.run(tree))
@@ -95,12 +110,14 @@ def paths_of(structure: Any, leaves: Sequence[Any]) -> list[str]:
 
 
 def _needs_walk(tree: Any, leaves: list[Any], opens_unknown: bool) -> bool:
-    if "flax.nnx" in sys.modules and len(set(map(id, leaves))) < len(leaves) and _has(tree, is_nnx):
+    if nnx_is_in_use() and len(set(map(id, leaves))) < len(leaves) and _has(tree, is_nnx):
         return True
     for cls in set(map(type, leaves)):
         if cls in PYTHON_NUMBERS:
             if "equinox" in sys.modules and _has(tree, is_equinox):
                 return True
+        elif kind_of_type(cls) is not Kind.OTHER:
+            _plain_types.add(cls)
         elif (
             opens_unknown
             and is_container_type(cls)

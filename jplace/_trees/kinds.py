@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import sys
 
 import jax
 import numpy as np
@@ -51,7 +52,16 @@ def is_array(value: object) -> bool:
 def is_nnx(value: object) -> bool:
     """Whether it is a module, optimizer or variable of Flax NNX, which are changed in place."""
     cls: type = type(value)
+    return _is_nnx_type(cls)
+
+
+@functools.lru_cache(maxsize=512)
+def _is_nnx_type(cls: type) -> bool:
     return derives_from(cls, "flax.nnx", "Pytree", "Variable")
+
+
+def nnx_is_in_use() -> bool:
+    return "flax.nnx" in sys.modules
 
 
 def is_equinox(value: object) -> bool:

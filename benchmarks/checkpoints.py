@@ -1,0 +1,146 @@
+"""GPT-2 from its file to the device: the time, and the host memory beyond the result.
+
+The file is Hugging Face's if that is in the local cache, and else one with the same shapes.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import multiprocessing
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+import safetensors.flax
+import safetensors.numpy
+from huggingface_hub import try_to_load_from_cache
+
+import jplace
+from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gpu
+from examples import gpt2
+from tests.cuda_standin import controls
+
+LOADERS: dict[str, Callable[[str], Any]] = {
+    "jplace": lambda path: jplace.put(jplace.open_safetensors(path), "gpu:0"),
+    "jplace, as bfloat16": lambda path: jplace.put(
+        jplace.open_safetensors(path), "gpu:0", dtype="bfloat16"
+    ),
+    "safetensors.flax.load_file": safetensors.flax.load_file,
+    "safetensors.numpy.load_file and device_put": lambda path: jax.device_put(
+        safetensors.numpy.load_file(path)
+    ),
+}
+
+
+def checkpoint(folder: Path) -> str:
+    if isinstance(path := try_to_load_from_cache(gpt2.REPOSITORY, "model.safetensors"), str):
+        return path
+    print("GPT-2 is not in the cache, so the values are seeded ones.", file=sys.stderr)
+    rng, tensors = np.random.default_rng(0), {}
+    list(gpt2.pieces(lambda name, shape: tensors.setdefault(name, rng.random(shape, np.float32))))
+    safetensors.numpy.save_file(tensors, path := str(folder / "model.safetensors"))
+    return path
+
+
+def seconds_to_load(load: Callable[[], Any]) -> float:
+    """With no warm staging buffer left from the round before, as in a new process."""
+    jplace.synchronize()
+    jplace.empty_cache()
+    kept = []
+    return seconds_of(lambda: kept.append(jax.block_until_ready(load())))
+
+
+def speed(path: str, folder: Path) -> None:
+    loads = {
+        name: functools.partial(load, path) for name, load in LOADERS.items() if "," not in name
+    }
+    if importlib.util.find_spec("orbax"):
+        import orbax.checkpoint as ocp
+
+        weights = loads["jplace"]()
+        with ocp.StandardCheckpointer() as saver:
+            saver.save(folder / "orbax", weights)
+        wanted = jax.tree.map(ocp.utils.to_shape_dtype_struct, weights)
+        del weights
+        loads["Orbax's restore"] = lambda: ocp.StandardCheckpointer().restore(
+            folder / "orbax", wanted
+        )
+    else:
+        print("Orbax is not installed, so it is left out.", file=sys.stderr)
+    sides = {name: functools.partial(seconds_to_load, load) for name, load in loads.items()}
+    compare("GPT-2 from its file", sides)
+    if controls.ACTIVE:  # Whose bus is a copy on the same cores.
+        with controls.timing(skip_copies=True):
+            compare("the same, the host's share", sides)
+
+
+def compare(work: str, sides: dict[str, Callable[[], float]]) -> None:
+    ours, *theirs = interleave(*sides.values(), rounds=12, self_timed=True)
+    for peer, times in zip(list(sides)[1:], theirs, strict=True):
+        target = 2.5 if peer == "safetensors.flax.load_file" else None
+        report(work, ours, peer, times, at_least=target)
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(f"field{n}", ctypes.c_size_t) for n in range(10)]
+
+
+def heap_bytes() -> int:
+    """What malloc has handed out. Pinned memory and the stand-in's cards come from elsewhere."""
+    query = ctypes.CDLL(None).mallinfo2
+    query.restype = _MallocInfo
+    info = query()
+    return info.field4 + info.field7  # In mapped blocks, and in arenas.
+
+
+def anonymous_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def extra_bytes(name: str, path: str) -> int:
+    """The peak of one load in this process, which must be new, sampled every millisecond."""
+    is_on_host = jplace.Place(start()).device.platform == "cpu"
+    in_use = anonymous_bytes if is_on_host else heap_bytes
+    jax.numpy.ones(1).block_until_ready()
+    ctypes.CDLL(None).malloc_trim(0)  # Or freed pages that are used again would hide some.
+    before, samples, done = in_use(), [], threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.001):
+            samples.append(in_use())
+
+    (sampler := threading.Thread(target=sample)).start()
+    weights = jax.block_until_ready(LOADERS[name](path))
+    done.set()
+    sampler.join()
+    result = sum(each.nbytes for each in weights.values()) if is_on_host else 0
+    return max(in_use(), *samples) - before - result
+
+
+def start() -> str:
+    return "gpu:0" if controls.ACTIVE else use_gpu()
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        path = checkpoint(Path(folder))
+        for name in LOADERS:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                extra = fresh.submit(extra_bytes, name, path).result()
+            target = 0.1 if name.startswith("jplace") else None
+            work = f"host memory beyond the result, {name}"
+            report_size(work, extra, "the model", Path(path).stat().st_size, target)
+        start()
+        speed(path, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
