@@ -3,6 +3,7 @@
 The file is Hugging Face's if that is in the local cache, and else one with the same shapes.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib.util
@@ -20,7 +21,6 @@ import numpy as np
 import psutil
 import safetensors.flax
 import safetensors.numpy
-from huggingface_hub import try_to_load_from_cache
 
 import jplace
 from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gpu
@@ -40,8 +40,11 @@ LOADERS: dict[str, Callable[[str], Any]] = {
 
 
 def checkpoint(folder: Path) -> str:
-    if isinstance(path := try_to_load_from_cache(gpt2.REPOSITORY, "model.safetensors"), str):
-        return path
+    with contextlib.suppress(ImportError):
+        from huggingface_hub import try_to_load_from_cache
+
+        if isinstance(path := try_to_load_from_cache(gpt2.REPOSITORY, "model.safetensors"), str):
+            return path
     print("GPT-2 is not in the cache, so the values are seeded ones.", file=sys.stderr)
     rng, tensors = np.random.default_rng(0), {}
     list(gpt2.pieces(lambda name, shape: tensors.setdefault(name, rng.random(shape, np.float32))))

@@ -26,6 +26,7 @@ import psutil
 import jplace
 
 THREADS, LAYERS, LAYER_SIZE = 8, 12, 100_000
+BUDGET = 5 * 4 * LAYER_SIZE
 SIZES = (1, 256, 100_000, 300_000)
 MOST_GROWTH = 64 << 20
 increment = jax.jit(lambda x: x + 1)
@@ -55,9 +56,7 @@ class Soak:
         stack.callback(self.pool.shutdown)
         self.engine = stack.enter_context(jplace.create_engine(max_pending=32))
         self.counter = self.engine.new_variable(0)
-        self.store = stack.enter_context(
-            jplace.OffloadStore("gpu:0", 5 * 4 * LAYER_SIZE, host_budget="2MiB")
-        )
+        self.store = stack.enter_context(jplace.OffloadStore("gpu:0", BUDGET, host_budget="2MiB"))
         self.store.update((n, np.full(LAYER_SIZE, n, np.float32)) for n in range(LAYERS))
 
     def transfers(self, rng: random.Random, source: np.ndarray, value: float) -> None:
@@ -66,7 +65,10 @@ class Soak:
         placed = jplace.put(source, target)
         source[:] = -1
         check(jplace.copy(placed, rng.choice(self.places)), value)
-        check(future.result(), value)
+        targets = {"a": rng.choice(self.places), "b": target}
+        pair = jplace.copy({"a": placed, "b": future.result()}, targets)
+        check(jplace.put(pair, rng.choice(self.places), donate=True)["b"], value)
+        check(jplace.put(placed, rng.choice(self.places), dtype=np.float16), value)
 
     def contexts(self, rng: random.Random, source: np.ndarray, value: float) -> None:
         for result in self.pool.map(increment, [source] * 3):
@@ -98,7 +100,9 @@ class Soak:
                 check(increment(weights), name + 1)
         with self.store.resident(*names[:2]) as pair:
             check(pair[1], names[1])
-        if self.store.stats().peak_resident_bytes > self.store.budget:
+        self.store.evict(*names[: rng.randrange(3)])
+        self.store.budget = rng.choice([BUDGET, BUDGET * 4 // 5])
+        if self.store.stats().peak_resident_bytes > BUDGET:
             raise AssertionError("The store passed its budget.")
 
     def prefetching(self, rng: random.Random, source: np.ndarray, value: float) -> None:
@@ -192,7 +196,9 @@ def main() -> None:
     for place in jplace.places():  # Compiled programs stay, so they are made before the baseline.
         for size in SIZES if place.memory_kind == "device" else ():
             with jplace.place_guard(place):
-                increment(jplace.put(np.ones(size, np.float32)))
+                increment(placed := jplace.put(np.ones(size, np.float32)))
+                jplace.put(placed, dtype=np.float16)
+                del placed
     run(3, options.seed + 1)
     before, resident = footprint()
     tally = run(options.seconds, options.seed)

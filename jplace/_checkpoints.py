@@ -11,7 +11,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 
 from jplace._errors import JplaceError
 
@@ -178,6 +177,8 @@ def _require_file(file: Path) -> None:
 
 
 def _open_file(file: Path) -> dict[str, np.ndarray]:
+    import safetensors  # Here, so that `import jplace` loads no more than it needs.
+
     _require_file(file)
     with _reading(file), open(file, "rb") as stream:
         try:
