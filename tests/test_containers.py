@@ -279,8 +279,8 @@ def test_an_array_that_must_stay_behind_is_not_silent(gpu):
             self.pixels = np.ones(2)
 
     with pytest.warns(RuntimeWarning, match=r"tree\[0\] is a Plain.*\.pixels") as caught:
-        assert type(jplace.put([Plain()], gpu)[0].pixels) is np.ndarray
-    assert caught[0].filename == __file__
+        assert type(jplace.put([Plain(), Plain()], gpu)[0].pixels) is np.ndarray
+    assert [each.filename for each in caught] == [__file__]
     with pytest.warns(RuntimeWarning, match="mutable reference"):
         jplace.to_numpy(jax.new_ref(jnp.ones(2)))
 
@@ -295,7 +295,7 @@ def test_targets_match_containers_by_their_keys(gpu):
     keyed = {Key.IMAGE: np.ones(2), Key.LABEL: 3}
     moved = jplace.put(keyed, {Key.LABEL: "cpu:1", Key.IMAGE: gpu})
     assert_on(list(moved.values()), [gpu, "cpu:1"])
-    with pytest.raises(jplace.PlaceError, match=r"nothing for tree.x\['b'\]"):
+    with pytest.raises(jplace.PlaceError, match=r"nothing for tree.x\['b'\]\[0\]"):
         jplace.put(batch, {"x": {"a": gpu}})
 
 

@@ -172,10 +172,10 @@ def test_a_module_that_is_no_pytree_moves(other):
 
 
 def test_a_state_of_specs_is_a_target_for_its_model():
-    model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
-    specs = jax.tree.map(lambda x: jax.P(*[None] * (x.ndim - 1), "x"), nnx.state(model))
+    model = Model()
+    specs = jax.tree.map(lambda x: jax.P(None, "x") if x.ndim > 1 else jax.P(), nnx.state(model))
     with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu"), "x")):
-        assert jplace.put(model, specs).kernel[...].sharding.spec == jax.P(None, "x")
+        assert jplace.put(model, specs).layers[1].kernel[...].sharding.spec == jax.P(None, "x")
 
 
 def test_an_engine_and_a_store_keep_what_is_handed_back(other):

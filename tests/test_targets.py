@@ -57,7 +57,7 @@ def test_a_target_for_each_subtree(call, gpu, other):
         ({"a": "cpu"}, r"nothing for tree\['b'\]"),
         ({"a": "cpu", "b": "cpu", "c": "cpu"}, r"names tree\['c'\]"),
         ({"a": "cpu", "b": ["cpu"]}, r"nothing for tree\['b'\]\[1\]"),
-        ({"a": ["cpu"], "b": "cpu"}, r"list where tree\['a'\] is a single array"),
+        ({"a": ["cpu"], "b": "cpu"}, r"container where tree\['a'\] is a single array"),
         (["cpu", "cpu"], r"nothing for tree\['a'\]"),
         ({"a": "cpu", "b": ["cpu", "gup"]}, "'gup' is not a place"),
         ({"a": "cpu", "b": 2.5}, "2.5 is not a place"),
@@ -159,6 +159,19 @@ def test_a_spec_under_transformations(mesh):
         jax.jit(loss)(np.ones(2))
     with pytest.raises(TransferError, match=r"tree\[0\] .* cannot fall back"):
         jax.jit(lambda x: jplace.put([x], [PreferredMemory("gpu")]))(1.0)
+
+
+def test_what_has_no_memory_of_its_own_passes(mesh):
+    token = jax.lax.create_token()
+    assert jplace.put([token, mesh], "cpu") == [token, mesh]
+    assert type(jax.jit(lambda token: jplace.put(token, "cpu"))(token)) is type(token)
+    with jax.set_mesh(mesh):
+        eager = jax.shard_map(jplace.put, in_specs=P("x"), out_specs=P("x"))
+        assert eager(jplace.put(np.ones(2), P("x"))).tolist() == [1, 1]
+
+
+def test_a_dtype_in_place_of_the_target():
+    pytest.raises(PlaceError, jplace.put, 1.0, jnp.bfloat16).match("dtype=")
 
 
 def test_none_in_a_tree_leaves_a_tracer_where_it_is(gpu):

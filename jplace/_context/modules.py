@@ -5,20 +5,22 @@ under the others, and `nnx.jit` empties a module for a moment as it updates it.
 """
 
 import contextlib
+import math
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from jplace._runtime import thread_state
+from jplace._runtime.arrays import plain
 from jplace._transfer.calls import put
 from jplace._transfer.destination import Destination
 from jplace._transfer.sending import send_leaves
-from jplace._transfer.sources import check_tree
+from jplace._transfer.sources import SourceTree, check_tree
 from jplace._trees.containers import CANNOT_FLATTEN, attributes, open_known, set_attribute
-from jplace._trees.flatten import flatten, holds_itself
+from jplace._trees.flatten import flatten, nnx_parts
 from jplace._trees.kinds import ARRAYS, Kind, is_nnx, kind_of
 
 # Held while a caller's module is read or written, so that no job sees half of another's update.
@@ -37,27 +39,14 @@ class _Part(NamedTuple):
 def call_with_copies(call: Callable[[list[Any]], Any], modules: list[Any], to: Destination) -> Any:
     """`call(copies)`. If it changes any of them, all the modules take their copies' state."""
     with _lock:
-        tree = None
-        if not holds_itself(modules):  # JAX does not know such a module, so it goes as it is.
+        if (originals := nnx_parts(modules)) is not None:
             tree = check_tree(modules, numbers=False, opens_unknown=False)
-            originals = [(part, attributes(part)) for part in _parts(modules)]
-    if tree is None:
+            befores = list(map(attributes, originals))
+    if originals is None:  # JAX cannot flatten it, so it goes as it is.
         return call(modules)
-    leaves = send_leaves(tree, to)
-    copies = tree.structure.unflatten(leaves)
-    # Weakly, so that the job's updates free what they replace.
-    sent = weakref.WeakValueDictionary(
-        {
-            id(s.data): leaves[s.position]
-            for s in tree.sources
-            if hasattr(leaves[s.position], "is_ready")
-        }
-    )
-    del leaves
-    pairs = zip(originals, _parts(copies), strict=True)
-    changes = _Changes(
-        [_Part(*each, copy) for each, copy in pairs if each[0] is not copy], sent, to
-    )
+    copies, sent = _copied(tree, to)
+    parts = map(_Part, originals, befores, nnx_parts(copies) or ())
+    changes = _Changes([part for part in parts if part.copy is not part.original], sent, to)
     try:
         result = call(copies)
     finally:  # What a job did before it failed stands, as on any executor.
@@ -65,30 +54,28 @@ def call_with_copies(call: Callable[[list[Any]], Any], modules: list[Any], to: D
     return changes.with_originals(result) if has_changed else result
 
 
-def _parts(value: Any) -> list[Any]:
-    """Every module and variable inside, each once, and in the same order for a copy."""
-    found: dict[int, Any] = {}
-    todo = [value]
-    while todo:
-        if id(value := todo.pop()) not in found and kind_of(value) is Kind.OTHER:
-            if is_nnx(value):
-                found[id(value)] = value
-            if (level := open_known(value)) is not None:
-                todo += level.children
-    return list(found.values())
+def _copied(tree: SourceTree, to: Destination) -> tuple[list[Any], Mapping[int, Any]]:
+    """The copies, and their arrays by the id of the caller's: weakly, so that updates free them."""
+    leaves = send_leaves(tree, to)
+    sent = weakref.WeakValueDictionary(
+        {id(s.data): plain(leaves[s.position]) for s in tree.sources}
+    )
+    return tree.structure.unflatten(leaves), sent
 
 
 class _Changes:
-    def __init__(self, parts: list[_Part], sent: Any, to: Destination) -> None:
+    def __init__(self, parts: list[_Part], sent: Mapping[int, Any], to: Destination) -> None:
         self._parts = parts
         self._originals = {id(part.copy): part.original for part in parts}
-        self._sent = sent  # By the id of the caller's array.
+        self._sent = sent
         self._to = to
 
     def with_originals(self, value: Any) -> Any:
         """`value`, with the caller's modules and variables in place of the copies."""
         if kind_of(value) is not Kind.OTHER:
             return value
+        if is_nnx(value):
+            return self._original_of(value)
         try:
             leaves, structure = flatten(value, opens_unknown=False, is_leaf=is_nnx)
         except CANNOT_FLATTEN:
@@ -100,7 +87,6 @@ class _Changes:
     def _original_of(self, part: Any) -> Any:
         if id(part) not in self._originals:  # The job made it, and may have tied it to a copy.
             self._originals[id(part)] = part
-            self._parts.append(_Part(part, {}, part))  # Keeps its id in use.
             for name, value in attributes(part).items():
                 if (restored := self.with_originals(value)) is not value:
                     set_attribute(part, name, restored)
@@ -108,37 +94,42 @@ class _Changes:
 
     def write_back(self) -> bool:
         """Says whether the job changed anything."""
-        replaced = []
-        for original, before, copy in [part for part in self._parts if part.before]:
-            after = attributes(copy)
-            for name in {**before, **after}:
-                old, new = before.get(name, _ABSENT), after.get(name, _ABSENT)
-                if new is not old and (new := self.with_originals(new)) is not old:
-                    replaced.append((original, name, old, new))
-        if not self._differs([(old, new) for *_, old, new in replaced]):
+        replaced = [(part, self._replaced_in(part)) for part in self._parts]
+        if not self._differs([pair for _, pairs in replaced for pair in pairs.values()]):
             return False
         with _lock:
-            for original, name, old, new in replaced:
-                # What the job has only moved must not undo another's update meanwhile.
-                is_contested = attributes(original).get(name, _ABSENT) is not old
-                if is_contested and not self._differs([(old, new)]):
-                    continue
-                if new is not _ABSENT:
-                    set_attribute(original, name, new)
-                else:
-                    vars(original).pop(name, None)
+            for (original, _, _), pairs in replaced:
+                now = attributes(original) if pairs else {}
+                for name, (old, new) in pairs.items():
+                    # What the job has only moved must not undo another's update meanwhile.
+                    if now.get(name, _ABSENT) is not old and not self._differs([(old, new)]):
+                        continue
+                    if new is not _ABSENT:
+                        set_attribute(original, name, new)
+                    else:
+                        vars(original).pop(name, None)
         return True
+
+    def _replaced_in(self, part: _Part) -> dict[str, tuple[Any, Any]]:
+        """The old and the new value of each attribute that is another object now."""
+        after, found = attributes(part.copy), {}
+        for name in part.before | after:
+            old, new = part.before.get(name, _ABSENT), after.get(name, _ABSENT)
+            if new is not old and (new := self.with_originals(new)) is not old:
+                found[name] = old, new
+        return found
 
     def _differs(self, pairs: list[tuple[Any, Any]]) -> bool:
         """By value, since `nnx.jit` renews every array, even those that it only reads."""
-        arrays = []
-        for old, new in (leaves for pair in pairs for leaves in _leaf_pairs(*pair)):
-            if not (kind_of(old) in ARRAYS and kind_of(new) is Kind.JAX):
-                return True
-            if self._sent.get(id(old)) is not new:
-                arrays.append((old, new))
-        arrays.sort(key=lambda pair: pair[1].size)  # A step count most often settles it.
-        return not all(_is_equal(old, new, self._to) for old, new in arrays)
+        # Small arrays first: a step count most often settles it.
+        pairs.sort(key=lambda pair: pair[1].size if kind_of(pair[1]) is Kind.JAX else math.inf)
+        return not all(
+            kind_of(old) in ARRAYS
+            and kind_of(new) is Kind.JAX
+            and (self._sent.get(id(old)) is plain(new) or _is_equal(old, new, self._to))
+            for pair in pairs
+            for old, new in _leaf_pairs(*pair)
+        )
 
 
 def _leaf_pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:

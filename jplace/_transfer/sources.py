@@ -1,6 +1,7 @@
 """A tree whose leaves have all been checked, ready to be sent anywhere."""
 
 import enum
+import functools
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -12,7 +13,7 @@ from jplace._errors import TransferError, warn
 from jplace._runtime import cuda
 from jplace._transfer import leaves, staging
 from jplace._transfer.leaves import COMMON_DTYPES, BadLeafError
-from jplace._trees.containers import attributes
+from jplace._trees.containers import attributes, is_container_type
 from jplace._trees.flatten import Predicate, flatten, leaves_of, paths_of
 from jplace._trees.kinds import ARRAYS, Kind, kind_of
 
@@ -116,6 +117,7 @@ def check_tree(
         ([tree], _LEAF) if type(tree) is _NDARRAY else flatten(tree, opens_unknown, is_leaf)
     )
     sources: list[Source] = []
+    warns = opens_unknown
     checked = _new(SourceTree, (structure, flat, sources))
     try:
         for position, leaf in enumerate(flat):
@@ -128,8 +130,8 @@ def check_tree(
                 if kind is Kind.JAX or (kind is Kind.TRACER and not tracers):
                     leaves.require_usable(leaf)
                     sources.append(of_array(position, leaf))
-                elif kind is Kind.OTHER and opens_unknown:
-                    _warn_of_hidden_arrays(checked, position)
+                elif kind is Kind.OTHER and warns:
+                    warns = not _warn_of_hidden_arrays(checked, position)
                 if not (kind is Kind.NUMPY or (kind is Kind.SCALAR and numbers)):
                     continue
                 leaf, weak = leaves.as_numpy(leaf)
@@ -148,20 +150,30 @@ _NDARRAY: Any = np.ndarray
 _LEAF = jax.tree.structure(0)
 
 
-def _warn_of_hidden_arrays(tree: SourceTree, position: int) -> None:
+def _warn_of_hidden_arrays(tree: SourceTree, position: int) -> bool:
+    """Says whether it has: once for a tree is enough."""
     leaf = tree.leaves[position]
-    if type(leaf) is str or isinstance(leaf, type | types.ModuleType):
-        return
+    cls: type = type(leaf)
     if isinstance(leaf, jax.Ref):
         problem = "a mutable reference, which JAX cannot move. Move its value, ref[...]"
-    elif names := [name for name, value in attributes(leaf).items() if kind_of(value) in ARRAYS]:
+    elif _is_opaque(cls) and (
+        names := [name for name, value in attributes(leaf).items() if kind_of(value) in ARRAYS]
+    ):
         problem = (
-            f"a {type(leaf).__name__}, which is no container, so its array .{names[0]} is neither "
+            f"a {cls.__name__}, which is no container, so its array .{names[0]} is neither "
             "moved nor copied. Make it a dataclass, or register it with jax.tree_util"
         )
     else:
-        return
+        return False
     warn(f"{tree.path(position)} is {problem}.", RuntimeWarning)
+    return True
+
+
+@functools.lru_cache(maxsize=512)
+def _is_opaque(cls: Any) -> bool:
+    """Whether its instances could hide data. JAX's own, such as a mesh, hide none."""
+    is_jaxs = cls.__module__.partition(".")[0] in ("jax", "jaxlib")
+    return not (is_jaxs or is_container_type(cls) or issubclass(cls, (str, type, types.ModuleType)))
 
 
 def of_array(position: int, array: Any) -> Source:
@@ -171,7 +183,7 @@ def of_array(position: int, array: Any) -> Source:
 def check_for_numpy(tree: Any) -> SourceTree:
     """For a tree that goes to NumPy, where any dtype will do. A key stands for its raw data."""
     flat, structure = flatten(tree)
-    checked = SourceTree(structure, flat, sources := [])
+    checked, warns = SourceTree(structure, flat, sources := []), True
     try:
         for position, leaf in enumerate(flat):
             if (kind := kind_of(leaf)) is Kind.DLPACK:
@@ -184,8 +196,8 @@ def check_for_numpy(tree: Any) -> SourceTree:
             elif kind is Kind.NUMPY or kind is Kind.SCALAR:
                 data = leaf if isinstance(leaf, np.ma.MaskedArray) else np.asarray(leaf)
                 sources.append(Source(position, data, data.dtype, False, _CALLER))
-            else:
-                _warn_of_hidden_arrays(checked, position)
+            elif warns:
+                warns = not _warn_of_hidden_arrays(checked, position)
     except BadLeafError as reason:
         checked.refuse(position, reason)
     return checked

@@ -67,7 +67,8 @@ def _record(
             leaves[position] = data.item() if weak and not data.ndim else data.astype(given)
     positions = [*traced, *(source.position for source in tree.sources)]
     for position, to in zip(positions, _for_jax(tree, positions, target), strict=True):
-        leaves[position] = _recorded(leaves[position], to, dtype)
+        if isinstance(jax.typeof(leaves[position]), jax.core.ShapedArray):  # Not a token.
+            leaves[position] = _recorded(leaves[position], to, dtype)
     return leaves
 
 
@@ -89,13 +90,17 @@ def _recorded(leaf: Any, to: Any, dtype: np.dtype | None) -> Any:
 
 
 def _in_space(leaf: Any, space: Any) -> Any:
+    home = jax.typeof(leaf).memory_space
+    if home == space and jax.sharding.get_abstract_mesh().manual_axes:
+        return jax.device_put(leaf)  # Outside jit, shard_map refuses any target.
     # Without `src`, JAX leaves the gradient in the target's memory, and then rejects it.
-    return jax.device_put(leaf, space, src=jax.typeof(leaf).memory_space)
+    return jax.device_put(leaf, space, src=home)
 
 
 def _needs_converting(leaf: Any, dtype: np.dtype | None) -> bool:
-    aval = jax.typeof(leaf)
-    return dtype is not None and is_float(aval.dtype) and (aval.dtype != dtype or aval.weak_type)
+    if dtype is None or not isinstance(aval := jax.typeof(leaf), jax.core.ShapedArray):
+        return False
+    return is_float(aval.dtype) and (aval.dtype != dtype or aval.weak_type)
 
 
 def _applies_under_jit(sharding: Any) -> bool:

@@ -67,24 +67,29 @@ def flatten(
     return walk.leaves, Structure(walk.run(tree))
 
 
-def holds_itself(module: Any) -> bool:
-    """Ask before `flatten`: JAX's own RecursionError leaves its thread with no depth to spare."""
-    met: dict[int, Any] = {}
+def nnx_parts(tree: Any) -> list[Any] | None:
+    """Each NNX module and variable in the tree, once. None if one of them holds itself.
+
+    Ask before `flatten`: JAX's own RecursionError leaves its thread with no depth to spare.
+    """
+    parts: dict[int, Any] = {}
 
     def is_met_again(value: Any) -> bool:
-        is_again = id(value) in met
+        if id(value) in parts:
+            return True
         if is_nnx(value):
-            met[id(value)] = value
-        return is_again
+            parts[id(value)] = value
+        return False
 
+    with contextlib.suppress(*CANNOT_FLATTEN):
+        if not any(id(leaf) in parts for leaf in tree_leaves(tree, is_met_again)):
+            return list(parts.values())
+    walk = _Walk(False, None, knows_modules=True)
     try:
-        with contextlib.suppress(*CANNOT_FLATTEN):
-            if not any(map(is_nnx, tree_leaves(module, is_met_again))):
-                return False
-        _Walk(False, None, knows_modules=True).run(module)
+        walk.run(tree)
     except TransferError:
-        return True
-    return False
+        return None
+    return [value for _, value in walk.shared.values()]
 
 
 def leaves_of(tree: Any, is_leaf: Predicate | None = None) -> list[Any]:
@@ -183,7 +188,7 @@ class _Walk:
         self._is_leaf = is_leaf
         self._knows_modules = knows_modules
         self._open: set[int] = set()
-        self._shared: dict[int, tuple[Node, Any]] = {}  # With the value, so that its id lasts.
+        self.shared: dict[int, tuple[Node, Any]] = {}  # With the value, so that its id lasts.
 
     def run(self, tree: Any) -> Node:
         try:
@@ -201,8 +206,8 @@ class _Walk:
             return self._leaf(value)
         if self._is_leaf is not None and self._is_leaf(value):
             return self._leaf(value)
-        if id(value) in self._shared:
-            return self._shared[id(value)][0]
+        if id(value) in self.shared:
+            return self.shared[id(value)][0]
         if scope is _Scope.UNKNOWN and not _holds_arrays(value):
             return self._leaf(value)
         keeps_order = scope is _Scope.UNKNOWN and type(value) is dict
@@ -228,7 +233,7 @@ class _Walk:
         self._open.remove(id(value))
         branch = Branch(level.keys, children, level.build)
         if self._knows_modules and is_nnx(value):
-            self._shared[id(value)] = branch, value
+            self.shared[id(value)] = branch, value
         return branch
 
 

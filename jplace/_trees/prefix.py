@@ -1,13 +1,21 @@
 """Spreads a tree of options, such as targets, over the leaves of a tree that it is a prefix of."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from jax.tree_util import tree_flatten, tree_leaves
 
-from jplace._trees.containers import CANNOT_FLATTEN, is_container_type, open_known, open_unknown
+from jplace._trees.containers import (
+    CANNOT_FLATTEN,
+    Level,
+    is_container_type,
+    open_known,
+    open_unknown,
+)
 from jplace._trees.flatten import Predicate, root_of
-from jplace._trees.structure import Branch, Node, Path, Static, Structure, leaves_under, path_name
+from jplace._trees.structure import Branch, Node, Path, Structure, leaves_under, path_name
+
+_SUBTREE = object()
 
 
 class MismatchError(Exception):
@@ -29,15 +37,30 @@ def spread(
         options = _spread_by_jax(prefix, is_option, structure, leaves)
         if options is not None:
             return options
-    options = [None] * len(leaves)
-    _spread(prefix, root_of(structure, leaves), (), is_option, set(needed), options)
-    return options
+    root, needed = root_of(structure, leaves), set(needed)
+    found: dict[int, Any] = {}
+    extra = []
+    for position, each, path in _matches(prefix, root, (), is_option):
+        if position is None:
+            extra.append(path)
+        elif each is not _SUBTREE:
+            # A tied weight has several paths, and needs an option at one of them.
+            found[position] = found.get(position) if each is None else each
+        elif position in needed:
+            raise MismatchError(f"has a container where {path_name(path)} is a single array")
+    if missing := needed - found.keys():
+        path = next(path for position, path in leaves_under(root) if position in missing)
+        instead = f", and names {path_name(extra[0])}, which the data lacks" if extra else ""
+        raise MismatchError(f"has nothing for {path_name(path)}{instead}")
+    if extra:
+        raise MismatchError(f"names {path_name(extra[0])}, which the data lacks")
+    return [found.get(position) for position in range(len(leaves))]
 
 
 def _spread_by_jax(
     prefix: Any, is_option: Predicate, structure: Any, leaves: Sequence[Any]
 ) -> list[Any] | None:
-    """Ten times as fast, where the containers' types match too."""
+    """Faster, where the containers' types match too."""
     outline: Any
     try:
         options, outline = tree_flatten(prefix)
@@ -54,33 +77,31 @@ def _spread_by_jax(
     return options
 
 
-def _spread(
-    prefix: Any, node: Node, path: Path, is_option: Predicate, needed: set[int], options: list[Any]
-) -> None:
-    if isinstance(node, Static):
-        return
-    level = None if prefix is None or is_option(prefix) else open_known(prefix)
+def _matches(
+    prefix: Any, node: Node, path: Path, is_option: Predicate
+) -> Iterator[tuple[int | None, Any, Path]]:
+    """Each leaf's position, option and path. The position is None for a key that the data lacks."""
+    if (level := _opened(prefix, is_option)) is None:
+        yield from ((position, prefix, path) for position, _ in leaves_under(node))
+    elif isinstance(node, int):
+        yield node, _SUBTREE, path
+    elif isinstance(node, Branch):
+        children = dict(
+            zip(map(_name, node.keys), zip(node.keys, node.children, strict=True), strict=True)
+        )
+        for key, each in zip(level.keys, level.children, strict=True):
+            if _name(key) in children:
+                own_key, child = children[_name(key)]
+                yield from _matches(each, child, (*path, own_key), is_option)
+            else:
+                yield None, each, (*path, key)
+
+
+def _opened(prefix: Any, is_option: Predicate) -> Level | None:
     cls: type = type(prefix)
-    if level is None and is_container_type(cls) and not is_option(prefix):
-        level = open_unknown(prefix)
-    if level is None:
-        for position, _ in leaves_under(node):
-            options[position] = prefix
-        return
-    if not isinstance(node, Branch):
-        if node in needed:
-            raise MismatchError(f"has a {cls.__name__} where {path_name(path)} is a single array")
-        return
-    given = dict(
-        zip(map(_name, level.keys), zip(level.keys, level.children, strict=True), strict=True)
-    )
-    for key, child in zip(node.keys, node.children, strict=True):
-        if _name(key) in given:
-            _spread(given.pop(_name(key))[1], child, (*path, key), is_option, needed, options)
-        elif any(position in needed for position, _ in leaves_under(child)):
-            raise MismatchError(f"has nothing for {path_name((*path, key))}")
-    for key, _ in given.values():
-        raise MismatchError(f"names {path_name((*path, key))}, which the data does not have")
+    if prefix is None or is_option(prefix):
+        return None
+    return open_known(prefix) or (open_unknown(prefix) if is_container_type(cls) else None)
 
 
 def _name(key: Any) -> Any:
