@@ -62,7 +62,7 @@ def open_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     Example:
       weights = jplace.put(jplace.open_safetensors("gpt2/"), "gpu:0", dtype=jnp.bfloat16)
     """
-    if not isinstance(path, str | bytes | os.PathLike):
+    if not (isinstance(path, str | bytes | os.PathLike) and os.fspath(path)):
         raise CheckpointError(f"{path!r:.80} is no path. Name a .safetensors file or its folder.")
     file = Path(os.path.expanduser(os.fsdecode(path)))
     with _reading(file):
@@ -187,7 +187,7 @@ def _open_file(file: Path) -> dict[str, np.ndarray]:
                 slices = {name: checked.get_slice(name) for name in checked.offset_keys()}
                 layout = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
         except safetensors.SafetensorError as error:
-            head, is_named_so = stream.read(64), file.suffix.lower() in _PICKLE_SUFFIXES
+            head, is_named_so = stream.read(256), file.suffix.lower() in _PICKLE_SUFFIXES
             damage = f"truncated or damaged, or no safetensors file ({error}). Download it again"
             cause = _other_format(head) or (_PICKLE if is_named_so else damage)
             raise CheckpointError(f"{file} is {cause}.") from None
@@ -231,6 +231,10 @@ def _other_format(head: bytes) -> str | None:
         return "a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository"
     if text.startswith((b"<!doctype", b"<html")):
         return "a web page. Download the file itself, not the page that shows it"
+    if head.startswith((b"GGUF", b"\x93NUMPY", b"\x89HDF")) or (
+        head.startswith(b"PK") and b".npy" in head
+    ):
+        return "in GGUF's, NumPy's or HDF5's format. Open it with that library, or get safetensors"
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
         return None if head[8:10] == b'{"' else _PICKLE  # A header's length can start so too.
     return None

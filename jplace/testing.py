@@ -70,7 +70,9 @@ def _goal(target: TargetLike) -> tuple[str, Callable[[Any], bool]]:
         return str(place), lambda leaf: locate.locate(leaf) == place
     to = targets.as_target(target)
     if isinstance(to, Destination):
-        return str(to.format or to.sharding), lambda leaf: _is_live(leaf) and to.holds(leaf)
+        return _name(to.sharding) + (
+            f" as {to.format.layout}" if to.format else ""
+        ), lambda leaf: _is_live(leaf) and to.holds(leaf)
     if to is Relative.STAY:
         return "any device", _is_live
     mesh, kind = thread_state.current_mesh(), targets.MEMORY_KINDS[to]  # type: ignore[index]
@@ -82,13 +84,21 @@ def _goal(target: TargetLike) -> tuple[str, Callable[[Any], bool]]:
     return "the current mesh" if to is Relative.MESH else f"{kind} memory", is_met
 
 
+def _name(sharding: jax.sharding.Sharding) -> str:
+    """A mesh prints without its devices, in which alone two shardings may differ."""
+    if not isinstance(sharding, jax.NamedSharding):
+        return str(sharding)
+    mesh: Any = sharding.mesh
+    return f"{sharding} over the devices {mesh.device_ids.tolist()}"
+
+
 def _is_live(leaf: Any) -> bool:
     return kind_of(leaf) is Kind.JAX and not leaf.is_deleted()
 
 
 def _whereabouts(leaf: Any) -> Any:
     is_sharded = _is_live(leaf) and isinstance(leaf.sharding, jax.NamedSharding)
-    return f"on {leaf.sharding}" if is_sharded else locate.locate(leaf)
+    return f"on {_name(leaf.sharding)}" if is_sharded else locate.locate(leaf)
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh
 import jplace
 import jplace.testing
 from tests.cuda_standin import controls
+from tests.ways_in import CALLS
 
 warnings.simplefilter("error")
 jplace.configure(virtual_gpus=0 if controls.ACTIVE else 4, cpu_devices=4, preallocate=False)
@@ -126,13 +127,6 @@ OUTLINES = st.recursive(
     ),
     max_leaves=5,
 )
-CALLS = {
-    "put": jplace.put,
-    "copy": jplace.copy,
-    "copy_async": lambda tree, target: jplace.copy_async(tree, target).result(),
-    "prefetch": lambda tree, target: next(jplace.prefetch([tree], target)),
-    "place_outputs": lambda tree, target: jplace.place_outputs(lambda: tree, target)(),
-}
 
 
 def prefix_of(draw, outline, targets):

@@ -217,6 +217,7 @@ def test_other_files_are_named_for_what_they_are(shards):
         (POINTER, "a Git LFS pointer"),
         (POINTER.replace(b"\n", b"\r\n"), "a Git LFS pointer"),
         (b"<!DOCTYPE html><html>", "a web page"),
+        (b"GGUF" + bytes(100), "in GGUF's"),
         *((pickle.dumps(Payload(), protocol), "a pickle") for protocol in (2, 5)),
     ):
         shard.write_bytes(content)
@@ -284,5 +285,7 @@ def test_what_is_no_file(tmp_path):
         open_safetensors("openai-community/gpt2")
     os.mkfifo(pipe := tmp_path / "pipe")
     assert "not a regular file" in refusal(pipe)
-    assert "None is no path" in refusal(None)
+    assert "None is no path" in refusal(None) and "'' is no path" in refusal("")
+    np.savez(tmp_path / "w.npz", w=np.ones(2))
+    assert "NumPy's" in refusal(tmp_path / "w.npz")
     assert "xxx" in refusal("x" * 5000)

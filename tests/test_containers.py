@@ -4,6 +4,7 @@ import collections
 import copy
 import dataclasses
 import enum
+import functools
 import gc
 import types
 import weakref
@@ -275,12 +276,17 @@ def test_a_bad_leaf_inside_is_named():
 
 def test_an_array_that_must_stay_behind_is_not_silent(gpu):
     class Plain:
-        def __init__(self):
-            self.pixels = np.ones(2)
+        def __init__(self, pixels):
+            self.pixels = pixels
 
     with pytest.warns(RuntimeWarning, match=r"tree\[0\] is a Plain.*\.pixels") as caught:
-        assert type(jplace.put([Plain(), Plain()], gpu)[0].pixels) is np.ndarray
+        assert type(jplace.put([Plain(np.ones(2))] * 2, gpu)[0].pixels) is np.ndarray
     assert [each.filename for each in caught] == [__file__]
+    x = np.ones(2)
+    for hidden in (Plain([x]), Plain({"a": Batch(x)}), Plain(Plain(x)), functools.partial(abs, x)):
+        with pytest.warns(RuntimeWarning, match="neither moved nor copied"):
+            assert jplace.put(hidden, gpu) is hidden
+    jplace.put([Plain(["text", 3]), functools.partial(abs, 3), jax.nn.relu, np], gpu)
     with pytest.warns(RuntimeWarning, match="mutable reference"):
         jplace.to_numpy(jax.new_ref(jnp.ones(2)))
 

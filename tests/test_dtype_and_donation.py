@@ -165,7 +165,9 @@ def test_a_tree_of_flags(gpu):
 def test_a_failed_call_frees_nothing(gpu, transfers):
     tree = jplace.put([floats(KIB), floats(KIB)], gpu)
     with jplace.memory_limit("cpu:1", 0), assert_no_leak("cpu"):
-        pytest.raises(jplace.OutOfMemoryError, jplace.put, tree, ["cpu", "cpu:1"], donate=True)
+        pytest.raises(
+            jplace.OutOfMemoryError, jplace.put, tree, ["cpu", "cpu:1"], donate=True
+        ).match("frees only at the end")
     pytest.raises(TransferError, jplace.put, [tree, 2**40], "cpu", donate=True)
 
     def fail_late(made):

@@ -95,6 +95,13 @@ def test_torch_tensors(move):
         move(torch.tensor([2**40]))
 
 
+def test_a_torch_module_is_pointed_to_its_state(gpu):
+    model = library("torch").nn.Linear(2, 2)
+    with pytest.warns(RuntimeWarning, match=r"state_dict\(\)"):
+        jplace.put(model, gpu)
+    assert_on(jplace.put(model.state_dict(), gpu), gpu)
+
+
 def test_a_torch_loader(gpu):
     torch = library("torch")
     loader = torch.utils.data.DataLoader(

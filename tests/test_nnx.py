@@ -133,6 +133,32 @@ def test_a_job_does_not_undo_what_the_caller_changed_meanwhile(context):
     assert [float(layer.bias[0]) for layer in model.layers] == [1, 2]
 
 
+def test_an_update_that_is_overwritten_is_not_lost_in_silence(context):
+    def draw(rngs):
+        rngs()
+        gate()
+
+    rngs, gate = nnx.Rngs(0), Gate()
+    with pytest.warns(RuntimeWarning, match="NNX RngCount .* is lost"):
+        future = context.submit(draw, rngs)
+        gate.wait_until_entered()
+        rngs()
+        gate.open()
+        future.result(TIMEOUT)
+
+
+def test_the_caller_may_read_a_model_that_a_job_trains(context):
+    (model, optimizer), gate = trainee(), Gate()
+    future = context.submit(lambda *both: [step(*both, X), gate()], model, optimizer)
+    gate.wait_until_entered()
+    nnx.jit(lambda model: model.layers[0](X))(model)
+    gate.open()
+    future.result(TIMEOUT)
+    step(*(expected := trainee()), X)
+    for ours, theirs in zip(values(model, optimizer), values(*expected), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-5)
+
+
 def test_jobs_on_several_devices_share_a_model(gpu, other):
     model, pool = Model(), jplace.DeviceContextPool([gpu, other])
     model.eval()

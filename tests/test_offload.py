@@ -421,6 +421,7 @@ def test_evict_drops_idle_copies_and_returns_their_bytes(make, gpu):
     with assert_no_leak(gpu):
         use(store, 0, 1, 2)
         pytest.raises(KeyError, store.evict, 0, "typo")
+        pytest.raises(TypeError, store.evict, [0]).match(r"evict\(\*names\)")
         assert store.evict(0, 0, 3) == KIB
         with store.resident(1):
             assert (store.evict(1), store.evict()) == (0, KIB)
@@ -456,7 +457,7 @@ def test_two_stores_take_turns_on_one_card(gpu):
     with OffloadStore(gpu, "8MiB") as a, OffloadStore(gpu, "8MiB") as b, room_for(gpu, 12 * MIB):
         a["w"], b["w"] = floats(8 * MIB, 1), floats(8 * MIB, 2)
         use(a, "w")
-        pytest.raises(OutOfMemoryError, use, b, "w")
+        pytest.raises(OutOfMemoryError, use, b, "w").match(r"8.0 MiB idle .* store.evict\(\)")
         for idle, busy, value in [(a, b, 2), (b, a, 1)] * 2:
             assert idle.evict() == 8 * MIB and use(busy, "w")[0] == value
 

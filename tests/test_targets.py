@@ -12,15 +12,9 @@ from jplace import PlaceError, PreferredMemory, TransferError
 from jplace.testing import assert_no_leak, assert_on
 from tests.cuda_standin.controls import copies, counting
 from tests.support import KIB, MIB, floats, room_for, script
+from tests.ways_in import CALLS
 
 P, Space = jax.P, jax.memory.Space
-CALLS = {
-    "put": jplace.put,
-    "copy": jplace.copy,
-    "copy_async": lambda tree, target: jplace.copy_async(tree, target).result(),
-    "prefetch": lambda tree, target: next(jplace.prefetch([tree], target)),
-    "place_outputs": lambda tree, target: jplace.place_outputs(lambda: tree, target)(),
-}
 every_call = pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 
 
@@ -172,6 +166,7 @@ def test_what_has_no_memory_of_its_own_passes(mesh):
 
 def test_a_dtype_in_place_of_the_target():
     pytest.raises(PlaceError, jplace.put, 1.0, jnp.bfloat16).match("dtype=")
+    pytest.raises(PlaceError, jplace.put, 1.0, cpu_mesh()).match("NamedSharding")
 
 
 def test_none_in_a_tree_leaves_a_tracer_where_it_is(gpu):
@@ -193,7 +188,7 @@ def test_assert_on_fails_for_each_kind_of_target(mesh, gpu):
         PreferredMemory("gpu"),
         gpu,
     ):
-        with pytest.raises(AssertionError, match=r"tree\['b'\] is on NamedSharding.*, not on"):
+        with pytest.raises(AssertionError, match=r"tree\['b'\] is on Named.* \[0, 1\], not on"):
             assert_on({"a": x, "b": x}, {"a": split, "b": target})
     for target in (split, Space.Device, PreferredMemory()):
         pytest.raises(AssertionError, assert_on, np.ones((2, 2)), target).match("is on cpu")

@@ -32,3 +32,11 @@ WAYS = {
 
 # A job gets an object that JAX does not know as it is.
 TRANSFERS = {name: way for name, way in WAYS.items() if name not in ("submit", "engine")}
+# Those that take any target.
+CALLS = {
+    "put": jplace.put,
+    "copy": jplace.copy,
+    "copy_async": lambda tree, target: jplace.copy_async(tree, target).result(),
+    "prefetch": lambda tree, target: next(jplace.prefetch([tree], target)),
+    "place_outputs": lambda tree, target: jplace.place_outputs(lambda: tree, target)(),
+}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jplace._errors import warn
 from jplace._runtime import thread_state
 from jplace._runtime.arrays import plain
 from jplace._transfer.calls import put
@@ -97,17 +98,27 @@ class _Changes:
         replaced = [(part, self._replaced_in(part)) for part in self._parts]
         if not self._differs([pair for _, pairs in replaced for pair in pairs.values()]):
             return False
+        overwritten = []
         with _lock:
             for (original, _, _), pairs in replaced:
                 now = attributes(original) if pairs else {}
                 for name, (old, new) in pairs.items():
-                    # What the job has only moved must not undo another's update meanwhile.
-                    if now.get(name, _ABSENT) is not old and not self._differs([(old, new)]):
-                        continue
+                    if (theirs := now.get(name, _ABSENT)) is not old:
+                        if not self._differs([(old, new)]):
+                            continue  # What the job has only moved must not undo another's update.
+                        if self._differs([(old, theirs)]):
+                            overwritten.append(type(original).__name__)
                     if new is not _ABSENT:
                         set_attribute(original, name, new)
                     else:
                         vars(original).pop(name, None)
+        if overwritten:
+            warn(
+                f"A job changed an NNX {overwritten[0]} that something else changed while the job "
+                "ran, and that other update is lost. Submit the jobs that change one module to one "
+                "context, which runs them in turn, or give each its own with nnx.clone.",
+                RuntimeWarning,
+            )
         return True
 
     def _replaced_in(self, part: _Part) -> dict[str, tuple[Any, Any]]:
@@ -125,8 +136,8 @@ class _Changes:
         pairs.sort(key=lambda pair: pair[1].size if kind_of(pair[1]) is Kind.JAX else math.inf)
         return not all(
             kind_of(old) in ARRAYS
-            and kind_of(new) is Kind.JAX
-            and (self._sent.get(id(old)) is plain(new) or _is_equal(old, new, self._to))
+            and kind_of(new) in ARRAYS
+            and (self._sent.get(id(old)) is new or _is_equal(old, new, self._to))
             for pair in pairs
             for old, new in _leaf_pairs(*pair)
         )
@@ -149,9 +160,9 @@ def _leaf_pairs(old: Any, new: Any) -> Iterator[tuple[Any, Any]]:
 def _is_equal(old: Any, new: Any, to: Destination) -> bool:
     try:
         with thread_state.neutral():
-            there = put(old, to.sharding)
-            return jax.typeof(there) == jax.typeof(new) and bool(_same_values(there, new))
-    except (ValueError, RuntimeError, MemoryError):  # Donated, failed or elsewhere: not the same.
+            old, new = put((old, new), to.sharding)
+            return jax.typeof(old) == jax.typeof(new) and bool(_same_values(old, new))
+    except (ValueError, RuntimeError, MemoryError):  # Donated, failed or too large to compare.
         return False
 
 

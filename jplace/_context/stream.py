@@ -76,7 +76,8 @@ class Stream(concurrent.futures.Executor):
 
         What `fn` changes in a Flax NNX module or optimizer reaches the caller's when it ends, and
         leaves that on the place. An object that JAX does not know, such as a dataclass or a
-        tokenizer's batch, is passed as it is: submit `jplace.put(batch, place)` to move it.
+        tokenizer's batch, is passed as it is; `jplace.put(batch)` inside `fn` moves it. Other
+        containers with arrays are copies, so return what `fn` changes in them.
         """
         devices.refuse_forked()
         work = bind(fn, args, kwargs, pin=self._is_cuda)

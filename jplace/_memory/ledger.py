@@ -50,6 +50,7 @@ class Account:
         self.limits: dict[object, Any] = {None: math.inf if configured is None else configured}
         self.plain_limit: float = -1  # What `placed` may reach with no further check.
         self.watchers: list[Callable[[], None]] = []  # Called after each transfer.
+        self.stores: weakref.WeakSet[Any] = weakref.WeakSet()  # Each has `idle_bytes` here.
         self.placed = 0
         self.peak_seen = 0
         self.last_drop = 0.0  # When a placed array was last found to have died.

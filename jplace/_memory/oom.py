@@ -83,6 +83,8 @@ def _likely_place(error: BaseException, everywhere: tuple[PlaceReport, ...]) -> 
 def _ways_out(full: PlaceReport, everywhere: tuple[PlaceReport, ...], nbytes: int) -> Iterator[str]:
     place, total = full.place, full.usage.total
     needed = full.stats.in_use_bytes + nbytes
+    if idle := sum(store.idle_bytes for store in list(ledger.account_of(place).stores)):
+        yield f"Offload stores keep {format_bytes(idle)} idle on {place}: call store.evict()."
     if full.stats.in_use_bytes:
         yield "Free what is no longer needed: del it, or donate it to jit (donate_argnums)."
     if total is not None and nbytes > total:

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from jplace._errors import EngineError, OutOfMemoryError
+from jplace._memory import ledger
 from jplace._offload.entry import Entry
 from jplace._offload.order import EvictionOrder
 from jplace._place.current import synchronize
@@ -74,11 +75,12 @@ class Residency:
         self.changed = threading.Condition(threading.RLock())
         self._copies: dict[Entry, Copy] = {}
         self._order: EvictionOrder[Copy] = EvictionOrder()
-        self._idle_bytes = 0  # Of the copies in the order and the retired ones.
+        self.idle_bytes = 0  # Of the copies in the order and the retired ones.
         self._retired: collections.deque[Copy] = collections.deque()  # Only a fence keeps these.
         self._leases: set[Lease] = set()
         self._waiting: dict[threading.Thread, Sequence[Entry]] = {}
         self._clock = 0
+        ledger.account_of(place).stores.add(self)
 
     def acquire(self, entries: Sequence[Entry], *, wait: bool) -> Lease:
         """Leases distinct entries, all or none. With `wait`, blocks until they have landed, and
@@ -165,7 +167,7 @@ class Residency:
         while True:
             with self.changed:
                 self._require_possible(budget, entries)
-                if self.used - self._idle_bytes > budget:  # A load ahead, which will end.
+                if self.used - self.idle_bytes > budget:  # A load ahead, which will end.
                     self.changed.wait(_RECHECK_S)
                     continue
                 if not (fences := self._evict(self.used - budget, -math.inf, [])):
@@ -205,7 +207,7 @@ class Residency:
                 missing = [entry for entry in entries if entry not in self._copies]
                 excess = self.used + sum(entry.nbytes for entry in missing) - self.budget
                 own_idle = [copy for copy in present if self._is_idle(copy)]
-                if excess > self._idle_bytes - sum(copy.entry.nbytes for copy in own_idle):
+                if excess > self.idle_bytes - sum(copy.entry.nbytes for copy in own_idle):
                     if not lease:
                         return None, []
                     self._wait_for_leases(entries)
@@ -285,7 +287,7 @@ class Residency:
         for copy in copies:
             if self._is_idle(copy):
                 self._order.discard(copy)
-                self._idle_bytes -= copy.entry.nbytes
+                self.idle_bytes -= copy.entry.nbytes
             copy.leases += 1
             self.hits += copy.claimed
             self.misses += not copy.claimed
@@ -321,7 +323,7 @@ class Residency:
 
     def _load_one(self, entry: Entry, *, wait: bool, is_optional: bool) -> list[Any]:
         """The device may have less room than the budget. Idle copies then give way."""
-        while self._idle_bytes:
+        while self.idle_bytes:
             with contextlib.suppress(OutOfMemoryError):
                 return entry.load(self.place, wait=wait, has_fallback=True)
             self._give_way(
@@ -335,7 +337,7 @@ class Residency:
             goal = self.used - max(nbytes, 1)
         while True:
             with self.changed:
-                excess = min(self.used - goal, self._idle_bytes)
+                excess = min(self.used - goal, self.idle_bytes)
                 if not (fences := self._evict(excess, previous_use, [])):
                     return
             for fence in fences:
@@ -365,7 +367,7 @@ class Residency:
     def _settle(self, copy: Copy) -> None:
         """Files a copy whose transfer or lease has just ended."""
         if self._is_idle(copy):
-            self._idle_bytes += copy.entry.nbytes
+            self.idle_bytes += copy.entry.nbytes
             if self._copies.get(copy.entry) is copy:
                 self._order.add(copy, copy.entry.history)
             elif copy.unpassed_fences():
@@ -377,7 +379,7 @@ class Residency:
     def _free(self, copy: Copy) -> None:
         copy.leaves = None  # Never deleted: a caller may still hold the arrays.
         self.used -= copy.entry.nbytes
-        self._idle_bytes -= copy.entry.nbytes
+        self.idle_bytes -= copy.entry.nbytes
 
 
 def _last_use(entries: Iterable[Entry]) -> float:

@@ -127,6 +127,8 @@ class OffloadStore(MutableMapping[Hashable, Any]):
           The bytes dropped. Arrays that you still refer to keep theirs until you let go.
         """
         self._require_open()
+        if not all(isinstance(name, Hashable) for name in names):
+            raise ArgumentError(f"evict takes names, got {names!r:.80}. Write evict(*names).")
         with self._lock:
             entries = [self._entry(name) for name in names]
         return self._residency.evict(entries if names else None)

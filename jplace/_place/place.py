@@ -208,6 +208,8 @@ def _fields(spec: object) -> tuple[AllocationType, str | None, int | None]:
         return spec.type, spec.backend, spec.device_id
     is_dtype = isinstance(spec, type) or "dtype" in type(spec).__name__.lower()
     hint = " To convert in put or copy, write dtype=." if is_dtype else ""
+    if isinstance(spec, jax.sharding.Mesh):
+        hint = " A transfer also takes jax.NamedSharding(mesh, spec)."
     raise PlaceError(
         f"{spec!r} is not a place. Give a string like 'gpu:0' or 'cpu', a Place, a jax.Device, a "
         f"torch.device, or an accelerator's index.{hint}"

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec
 
 from numpy import ndarray
 
-from jplace._errors import require_callable
+from jplace._errors import OutOfMemoryError, annotate, require_callable
 from jplace._runtime import thread_state
 from jplace._transfer import donation, staging
 from jplace._transfer.destination import NUMPY, Destination, place_destination
@@ -69,8 +69,13 @@ def _put(tree: SourceTree, target: Target, dtype: Any, donate: Any) -> Any:
     if dtype is not None:
         tree = tree.converting(as_float_dtype(dtype))
     donated = [] if donate is False else donation.donated_arrays(tree, donate)
-    # A copy can fail late, and its source must outlive that.
-    leaves = send_leaves(tree, choices_for(tree, target), wait=bool(donated))
+    try:
+        # A copy can fail late, and its source must outlive that.
+        leaves = send_leaves(tree, choices_for(tree, target), wait=bool(donated))
+    except OutOfMemoryError as error:
+        if donated:
+            annotate(error, "donate=True frees only at the end, so move a part in each call.")
+        raise
     result = tree.structure.unflatten(leaves)
     if donated:
         donation.free(donated, tree, leaves)

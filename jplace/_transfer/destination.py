@@ -63,7 +63,7 @@ class Destination:
         except (ValueError, IndexError) as error:
             raise BadLeafError(
                 f"has shape {shape}, which does not fit the sharding ({error}). Pad it, or give "
-                "it a sharding that divides it."
+                "it a spec of its own, such as jax.P(), in a tree of targets."
             ) from None
 
     def _whole_shape(self, part: tuple[int, ...]) -> tuple[int, ...]:

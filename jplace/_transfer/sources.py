@@ -1,8 +1,6 @@
 """A tree whose leaves have all been checked, ready to be sent anywhere."""
 
 import enum
-import functools
-import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -13,9 +11,9 @@ from jplace._errors import TransferError, warn
 from jplace._runtime import cuda
 from jplace._transfer import leaves, staging
 from jplace._transfer.leaves import COMMON_DTYPES, BadLeafError
-from jplace._trees.containers import attributes, is_container_type
 from jplace._trees.flatten import Predicate, flatten, leaves_of, paths_of
-from jplace._trees.kinds import ARRAYS, Kind, kind_of
+from jplace._trees.kinds import Kind, kind_of
+from jplace._trees.opaque import why_left_behind
 
 
 class Owner(enum.IntEnum):
@@ -152,28 +150,9 @@ _LEAF = jax.tree.structure(0)
 
 def _warn_of_hidden_arrays(tree: SourceTree, position: int) -> bool:
     """Says whether it has: once for a tree is enough."""
-    leaf = tree.leaves[position]
-    cls: type = type(leaf)
-    if isinstance(leaf, jax.Ref):
-        problem = "a mutable reference, which JAX cannot move. Move its value, ref[...]"
-    elif _is_opaque(cls) and (
-        names := [name for name, value in attributes(leaf).items() if kind_of(value) in ARRAYS]
-    ):
-        problem = (
-            f"a {cls.__name__}, which is no container, so its array .{names[0]} is neither "
-            "moved nor copied. Make it a dataclass, or register it with jax.tree_util"
-        )
-    else:
-        return False
-    warn(f"{tree.path(position)} is {problem}.", RuntimeWarning)
-    return True
-
-
-@functools.lru_cache(maxsize=512)
-def _is_opaque(cls: Any) -> bool:
-    """Whether its instances could hide data. JAX's own, such as a mesh, hide none."""
-    is_jaxs = cls.__module__.partition(".")[0] in ("jax", "jaxlib")
-    return not (is_jaxs or is_container_type(cls) or issubclass(cls, (str, type, types.ModuleType)))
+    if (problem := why_left_behind(tree.leaves[position])) is not None:
+        warn(f"{tree.path(position)} is {problem}.", RuntimeWarning)
+    return problem is not None
 
 
 def of_array(position: int, array: Any) -> Source:
