@@ -70,9 +70,8 @@ def _goal(target: TargetLike) -> tuple[str, Callable[[Any], bool]]:
         return str(place), lambda leaf: locate.locate(leaf) == place
     to = targets.as_target(target)
     if isinstance(to, Destination):
-        return _name(to.sharding) + (
-            f" as {to.format.layout}" if to.format else ""
-        ), lambda leaf: _is_live(leaf) and to.holds(leaf)
+        layout = f" as {to.format.layout}" if to.format else ""
+        return _name(to.sharding) + layout, lambda leaf: _is_live(leaf) and to.holds(leaf)
     if to is Relative.STAY:
         return "any device", _is_live
     mesh, kind = thread_state.current_mesh(), targets.MEMORY_KINDS[to]  # type: ignore[index]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
-from jplace._context import outcomes
+from jplace._context import outcomes, parts
 from jplace._context.lanes import Job, Lane
 from jplace._errors import ArgumentError
 from jplace._memory import origins
@@ -19,9 +19,7 @@ from jplace._runtime import devices, fence, frames, thread_state
 from jplace._runtime.fence import Fence
 from jplace._sizes import parse_count
 from jplace._transfer import targets
-from jplace._transfer.calls import to_numpy
-from jplace._transfer.destination import Destination, destination_of
-from jplace._transfer.leaves import is_key
+from jplace._transfer.destination import Destination
 from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import Owner, SourceTree, check_tree
 from jplace._transfer.targets import Choices, Target, TargetLike
@@ -68,6 +66,9 @@ class _Loader(Job):
         self._items = items
         self._has_state = has_state
         self._target = target
+        # The usual target, which no item can change.
+        is_fixed = isinstance(target, Destination) and not parts.spans_processes(target)
+        self._fixed: Any = target if is_fixed else None
         self._size = size
         self._cancelled = False
         self._state = thread_state.capture()
@@ -99,9 +100,9 @@ class _Loader(Job):
             value = None
 
     def _send(self, tree: SourceTree, number: int) -> _Item:
-        choices = targets.choices_for(tree, self._target)
-        if _spans_processes(choices):
-            tree, choices = _as_parts(tree, self._target, choices)
+        choices = self._fixed or targets.choices_for(tree, self._target)
+        if not self._fixed and parts.spans_processes(choices):
+            tree, choices = parts.as_parts(tree, self._target, choices)
         elif targets.may_be_cuda(choices):
             tree = tree.borrowing_pinned()
         # JAX leaves are copied too: the loader may donate them, or they may share its buffer.
@@ -164,29 +165,6 @@ def _accelerators(choices: Choices, arrays: list[Any]) -> Collection[devices.Dev
         return choices.devices if choices.is_accelerator else ()
     found = {device for array in arrays for device in array.sharding.addressable_devices}
     return [device for device in found if not devices.lives_in_host_memory(device)]
-
-
-def _spans_processes(target: object) -> bool:
-    if isinstance(target, list):
-        return any(map(_spans_processes, targets.distinct(target)))
-    return isinstance(target, Destination) and not target.sharding.is_fully_addressable
-
-
-def _as_parts(tree: SourceTree, target: Target, choices: Any) -> tuple[SourceTree, Choices]:
-    """For a sharding that spans processes, a leaf is this process's part, a local JAX array too."""
-    given = targets.targets_at(tree, target, [source.position for source in tree.sources])
-    choices = choices if isinstance(choices, list) else [choices] * len(given)
-    local = []
-    for n, source in enumerate(tree.sources):
-        if _spans_processes(given[n]):
-            choices[n] = destination_of(choices[n].sharding, True, choices[n].format)
-            if (
-                source.owner is Owner.JAX
-                and source.data.is_fully_addressable
-                and not is_key(source.data)
-            ):
-                local.append(source._replace(data=to_numpy(source.data), owner=Owner.CALLER))
-    return tree.replacing(local), choices
 
 
 def _stop(loader: _Loader, lane: Lane) -> None:

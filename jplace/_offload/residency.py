@@ -6,7 +6,8 @@ Guarantees:
 - A copy's bytes are reused only once its transfer, and the device work of every thread that
   leased it, have ended.
 - Transfers and waits for the device happen outside the lock.
-- A request that nothing can ever satisfy raises before it evicts anything.
+- A request that the budget can never satisfy raises before it evicts anything. One that the device
+  refuses raises only once no idle copy is left.
 """
 
 import collections
@@ -150,12 +151,10 @@ class Residency:
     def evict(self, entries: Sequence[Entry] | None) -> int:
         """Frees the idle copies of these entries, or of all, and returns their bytes."""
         with self.changed:
-            found = (
-                list(self._copies.values())
-                if entries is None
-                else [self._copies.get(e) for e in entries]
+            found = map(
+                self._copies.get, dict.fromkeys(self._copies if entries is None else entries)
             )
-            idle = [copy for copy in dict.fromkeys(found) if copy and self._is_idle(copy)]
+            idle = [copy for copy in found if copy is not None and self._is_idle(copy)]
             for copy in idle:
                 self._disown(copy.entry)
             self.evictions += len(idle)

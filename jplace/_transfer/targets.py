@@ -81,6 +81,8 @@ def is_format(target: object) -> bool:
 def _with_layout(target: Any) -> Target:
     if target.layout is None:
         return Relative.STAY if target.sharding is None else destination_of(target.sharding)
+    if target.sharding is None:
+        raise PlaceError(f"{target} has a layout but no sharding. Add one, such as place.sharding.")
     return destination_of(target.sharding, False, target)
 
 
