@@ -439,3 +439,32 @@ assert found == [0.25, "platform", True], found
 assert jplace.memory_stats().limit_bytes == 1 << 30
 """,
     )
+
+
+@pytest.mark.standin
+@pytest.mark.parametrize("allocator", ["bfc", "cuda_async", "platform"])
+def test_two_models_take_turns_on_a_card_that_holds_one(allocator):
+    no_stall(
+        """
+        def model(value):
+            return [np.full(10 << 20, value, np.float32) for _ in range(4)]
+
+        def check(arrays, value):
+            assert all(jplace.to_numpy(each)[-1] == value for each in arrays)
+
+        store = jplace.OffloadStore("gpu:0", "1GiB", host_budget=0)
+        store.update(a=model(1), b=model(2))
+        own = model(3)
+        for _ in range(2):
+            for name, value in (("a", 1), ("b", 2)):
+                with store.resident(name) as weights:
+                    check(weights, value)
+                del weights
+            assert store.evict() == 160 << 20
+            check(there := jplace.put(own, "gpu:0", donate=True), 3)
+            own = jplace.put(there, "cpu", donate=True)
+        """,
+        STANDIN_GPUS="288",
+        XLA_PYTHON_CLIENT_ALLOCATOR=allocator,
+        XLA_CLIENT_MEM_FRACTION="0.9",
+    )
