@@ -493,3 +493,36 @@ def test_a_new_budget_reaches_a_waiting_thread_and_an_update_under_way(make, thr
 
     pytest.raises(OutOfMemoryError, store.update, values())
     assert list(store) == [0, 1]
+
+
+@pytest.mark.parametrize("how", ["a lower budget", "a full device"])
+def test_room_is_taken_only_once_the_work_on_it_has_ended(how):
+    with OffloadStore("cpu:1", 2 * KIB) as store, room_for("cpu:1", 2 * KIB):
+        store.update(a=floats(KIB), b=floats(KIB))
+        use(store, "b")
+        with store.resident("a") as a:
+            result = slow(slow(a))
+        del a
+        if how == "a lower budget":
+            store.budget = KIB
+        else:
+            store["b"], store.budget = floats(2 * KIB), 3 * KIB
+            with store.resident("b"):
+                pass
+        assert result.is_ready() and store.stats().resident_bytes <= store.budget
+
+
+def test_a_lower_budget_waits_for_a_load_ahead(threads, transfers):
+    with OffloadStore("cpu:1", 2 * KIB) as store:
+        store.update(a=floats(KIB), b=floats(KIB))
+        use(store, "a")
+        transfers.before = gate = Gate()
+        with contextlib.closing(store.stream()) as stream:
+            next(stream)
+            gate.wait_until_entered()
+            lowering = threads.submit(setattr, store, "budget", KIB)
+            pytest.raises(TimeoutError, lowering.result, 0.05)
+            assert store.budget == 2 * KIB
+            gate.open()
+            lowering.result(TIMEOUT)
+            assert store.budget == store.stats().resident_bytes == KIB

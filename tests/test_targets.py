@@ -246,6 +246,8 @@ def test_an_unreduced_array_is_counted_while_it_lives():
 def test_jaxs_own_host_values(gpu):
     program = jax.make_jaxpr(lambda x: (x * 2.5, x + np.ones(2)))(np.ones(2))
     literals = [v.val for eqn in program.eqns for v in eqn.invars if hasattr(v, "val")]
+    literals += [v.val for v in jax.make_jaxpr(lambda: (2, 2.5))().jaxpr.outvars]
+    assert len(literals) >= 3
     for value in (*literals, *program.consts):
         moved = jplace.put(value, gpu)
         assert jax.typeof(moved) == jax.typeof(jax.device_put(value, gpu.sharding))
