@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 import warnings
 from pathlib import Path
 
@@ -69,13 +70,24 @@ def at_offset(array, offset):
     return copy
 
 
+def settled_stats(place):
+    """XLA frees a dropped array a moment late and gives no sign, so a baseline waits for it."""
+    deadline = time.monotonic() + 0.25  # Rounding and programs' constants never go.
+    while (stats := jplace.memory_stats(place)).source == "allocator":
+        live = sum(each.nbytes for each in jplace.memory_report(place, top=sys.maxsize).holders)
+        if stats.in_use_bytes <= live or time.monotonic() > deadline:
+            break
+        time.sleep(0.001)
+    return stats
+
+
 def in_use(place):
-    return jplace.memory_stats(place).in_use_bytes
+    return settled_stats(place).in_use_bytes
 
 
 def room_for(place, nbytes):
     """A `memory_limit` that leaves `nbytes`, past whatever a real allocator holds already."""
-    stats = jplace.memory_stats(place)
+    stats = settled_stats(place)
     held = stats.in_use_bytes if stats.source == "allocator" else 0
     return jplace.memory_limit(place, held + nbytes)
 
