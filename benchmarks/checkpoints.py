@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 import psutil
 import safetensors.flax
 import safetensors.numpy
 
 import jplace
+from benchmarks.gpt2_by_hand import seeded_weights
 from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gpu
 from examples import gpt2
 from tests.cuda_standin import controls
@@ -46,9 +46,7 @@ def checkpoint(folder: Path) -> str:
         if isinstance(path := try_to_load_from_cache(gpt2.REPOSITORY, "model.safetensors"), str):
             return path
     print("GPT-2 is not in the cache, so the values are seeded ones.", file=sys.stderr)
-    rng, tensors = np.random.default_rng(0), {}
-    list(gpt2.pieces(lambda name, shape: tensors.setdefault(name, rng.random(shape, np.float32))))
-    safetensors.numpy.save_file(tensors, path := str(folder / "model.safetensors"))
+    safetensors.numpy.save_file(seeded_weights(), path := str(folder / "model.safetensors"))
     return path
 
 

@@ -13,22 +13,22 @@ import jax
 import numpy as np
 
 import jplace
+from benchmarks import gpt2_by_hand
 from benchmarks.pairs import interleave, report, use_gpu
 from benchmarks.transfers import data
 from examples import gpt2
 
 
 def streamed_gpt2(gpu: jplace.Place) -> None:
-    """GPT-2's shapes with seeded values, which take the same time and need no download."""
     rng = np.random.default_rng(0)
     tokens = rng.integers(gpt2.VOCABULARY, size=256, dtype=np.int32)
     with jplace.OffloadStore(gpu, "128MiB") as store:
-        store.update(gpt2.pieces(lambda _, shape: rng.standard_normal(shape, np.float32) / 50))
+        store.update(gpt2_by_hand.pieces(gpt2_by_hand.seeded_weights()))
         pinned = dict(store)
         resident = jplace.copy(pinned, gpu)
 
         def forward(fetch: Any, **options: Any) -> None:
-            gpt2.next_logits(fetch, tokens, 255, **options).block_until_ready()
+            gpt2_by_hand.next_logits(fetch, tokens, 255, **options).block_until_ready()
 
         def by_hand(names: list[str]) -> Iterator[Any]:
             return (jax.device_put(pinned[name], gpu.sharding) for name in names)

@@ -1,20 +1,16 @@
-"""GPT-2 in plain JAX, cut into pieces that are small enough to stream. Used by gpt2_offload.py."""
+"""GPT-2 in plain JAX, over the weights as its checkpoint names them. It does not use jplace."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 REPOSITORY = "openai-community/gpt2"
 LAYERS, HEADS, WIDTH, VOCABULARY, CONTEXT = 12, 12, 768, 50257, 1024
 END_OF_TEXT = 50256
-# The 147 MiB embedding is cut by rows into pieces of about one layer's size.
-PIECES = 6
-ROWS = -(-VOCABULARY // PIECES)
 
-_LAYER_SHAPES = {
+_LAYER = {
     "ln_1": (WIDTH,),
     "attn.c_attn": (WIDTH, 3 * WIDTH),
     "attn.c_proj": (WIDTH, WIDTH),
@@ -22,82 +18,51 @@ _LAYER_SHAPES = {
     "mlp.c_fc": (WIDTH, 4 * WIDTH),
     "mlp.c_proj": (4 * WIDTH, WIDTH),
 }
+_WITH_BIAS = {f"h.{n}.{name}": shape for n in range(LAYERS) for name, shape in _LAYER.items()}
+_WITH_BIAS["ln_f"] = (WIDTH,)
+SHAPES = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (CONTEXT, WIDTH)}
+SHAPES |= {f"{name}.weight": shape for name, shape in _WITH_BIAS.items()}
+SHAPES |= {f"{name}.bias": shape[-1:] for name, shape in _WITH_BIAS.items()}
 
-Reader = Callable[[str, tuple[int, ...]], np.ndarray]  # A checkpoint's tensor, by name and shape.
+Weights = Mapping[str, Any]
 
 
-def pieces(read: Reader) -> Iterator[tuple[str, Any]]:
-    """(name, weights) for each piece of the model."""
+def parameters(checkpoint: Weights) -> Weights:
+    """The checkpoint also holds attention masks, which are no parameters."""
+    return {name: checkpoint[name] for name in SHAPES}
 
-    def pair(name: str, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-        return read(f"{name}.weight", shape), read(f"{name}.bias", shape[-1:])
 
-    embedding = read("wte.weight", (VOCABULARY, WIDTH))
-    for n in range(PIECES):
-        yield f"embedding.{n}", embedding[n * ROWS : (n + 1) * ROWS]
-    yield "positions", read("wpe.weight", (CONTEXT, WIDTH))
+def norm(w: Weights, name: str, x: jax.Array) -> jax.Array:
+    x = (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(x.var(-1, keepdims=True) + 1e-5)
+    return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+
+def dense(w: Weights, name: str, x: jax.Array) -> jax.Array:
+    return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+
+def layer(w: Weights, prefix: str, x: jax.Array) -> jax.Array:
+    qkv = dense(w, f"{prefix}attn.c_attn", norm(w, f"{prefix}ln_1", x))
+    q, k, v = (part.reshape(*x.shape[:-1], HEADS, -1) for part in jnp.split(qkv, 3, -1))
+    attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+    x = x + dense(w, f"{prefix}attn.c_proj", attended.reshape(x.shape))
+    hidden = jax.nn.gelu(dense(w, f"{prefix}mlp.c_fc", norm(w, f"{prefix}ln_2", x)))
+    return x + dense(w, f"{prefix}mlp.c_proj", hidden)
+
+
+def features(w: Weights, tokens: jax.Array) -> jax.Array:
+    x = w["wte.weight"][tokens] + w["wpe.weight"][: tokens.shape[-1]]
     for n in range(LAYERS):
-        yield f"layer.{n}", {k: pair(f"h.{n}.{k}", shape) for k, shape in _LAYER_SHAPES.items()}
-    yield "final_norm", pair("ln_f", (WIDTH,))
+        x = layer(w, f"h.{n}.", x)
+    return norm(w, "ln_f", x)
 
 
-def _norm(weights: Any, x: jax.Array) -> jax.Array:
-    scale, bias = weights
-    return (x - x.mean(-1, keepdims=True)) * jax.lax.rsqrt(
-        x.var(-1, keepdims=True) + 1e-5
-    ) * scale + bias
+def next_logits(w: Weights, tokens: jax.Array, position: jax.Array) -> jax.Array:
+    """For the token after `position` in one sequence."""
+    return w["wte.weight"] @ features(w, tokens)[position]
 
 
-def _dense(weights: Any, x: jax.Array) -> jax.Array:
-    return x @ weights[0] + weights[1]
-
-
-@jax.jit
-def _embed(rows: jax.Array, indices: jax.Array, x: jax.Array) -> jax.Array:
-    inside = (indices >= 0) & (indices < len(rows))
-    return x + jnp.where(inside[:, None], rows[jnp.clip(indices, 0, len(rows) - 1)], 0)
-
-
-@jax.jit
-def _layer(w: Any, x: jax.Array) -> jax.Array:
-    qkv = _dense(w["attn.c_attn"], _norm(w["ln_1"], x)).reshape(len(x), 3, HEADS, -1)
-    attended = jax.nn.dot_product_attention(qkv[:, 0], qkv[:, 1], qkv[:, 2], is_causal=True)
-    x = x + _dense(w["attn.c_proj"], attended.reshape(x.shape))
-    return x + _dense(w["mlp.c_proj"], jax.nn.gelu(_dense(w["mlp.c_fc"], _norm(w["ln_2"], x))))
-
-
-@jax.jit
-def _last(weights: Any, x: jax.Array, position: int) -> jax.Array:
-    return _norm(weights, x[position])
-
-
-_score = jax.jit(jnp.matmul)
-
-
-def next_logits(
-    fetch: Callable[[list[str]], Iterable[Any]],
-    tokens: np.ndarray,
-    position: int,
-    after_step: Callable[[jax.Array], object] = lambda _: None,
-) -> jax.Array:
-    """The logits of the token after `position`. `fetch(names)` yields each piece on the device."""
-    lookups = [f"embedding.{n}" for n in np.unique(tokens // ROWS)]
-    layers = [f"layer.{n}" for n in range(LAYERS)]
-    head = [f"embedding.{n}" for n in range(PIECES)]
-    names = [*lookups, "positions", *layers, "final_norm", *head]
-
-    x: Any = np.zeros((len(tokens), WIDTH), np.float32)
-    logits = []
-    for step, (name, weights) in enumerate(zip(names, fetch(names), strict=True)):
-        if step < len(lookups):
-            x = _embed(weights, tokens - ROWS * int(name.partition(".")[2]), x)
-        elif name == "positions":
-            x = _embed(weights, np.arange(len(tokens)), x)
-        elif name == "final_norm":
-            x = _last(weights, x, position)
-        elif name in layers:
-            x = _layer(weights, x)
-        else:
-            logits.append(_score(weights, x))
-        after_step(logits[-1] if logits else x)
-    return jnp.concatenate(logits)
+def loss(w: Weights, tokens: jax.Array) -> jax.Array:
+    """The mean cross-entropy of each token, given those before it."""
+    scores = jax.nn.log_softmax(features(w, tokens[..., :-1]) @ w["wte.weight"].T)
+    return -jnp.take_along_axis(scores, tokens[..., 1:, None], -1).mean()

@@ -5,8 +5,10 @@ python examples/gpt2_offload.py --jplace_virtual_gpus=1 --budget=128MiB --tokens
 
 import logging
 import sys
+from collections.abc import Callable
 
 import gpt2
+import jax
 import numpy as np
 from absl import app, flags
 from huggingface_hub import hf_hub_download
@@ -19,18 +21,19 @@ import jplace.flags
 
 PROMPT = flags.DEFINE_string("prompt", "The capital of France is", "The text to continue.")
 TOKENS = flags.DEFINE_integer("tokens", 12, "How many tokens to add.", lower_bound=1)
-BUDGET = flags.DEFINE_string(
-    "budget", "128MiB", "The most that the weights may take on the device."
-)
+BUDGET = flags.DEFINE_string("budget", "128MiB", "The most that it may take on the device.")
+RESIDENT = flags.DEFINE_bool("resident", False, "Keep the whole model on the device instead.")
 
 
-def generate(store: jplace.OffloadStore, prompt: list[int], count: int) -> list[int]:
-    # Padded to its final length, so that each layer compiles once. Attention never looks ahead.
-    tokens = np.array(prompt + prompt[-1:] * count, np.int32)
+def generate(
+    forward: Callable[..., jax.Array], weights: gpt2.Weights, prompt: list[int]
+) -> list[int]:
+    # Padded to its final length, so that it compiles once. Attention never looks ahead.
+    tokens = np.array(prompt + prompt[-1:] * TOKENS.value, np.int32)
     console = Console(stderr=True)
     steps = range(len(prompt), len(tokens))
     for n in track(steps, "Generating", console=console, disable=not console.is_terminal):
-        tokens[n] = gpt2.next_logits(store.stream, tokens, n - 1).argmax()
+        tokens[n] = forward(weights, tokens, np.int32(n - 1)).argmax()
         if tokens[n] == gpt2.END_OF_TEXT:
             return tokens[:n].tolist()
     return tokens.tolist()
@@ -46,17 +49,18 @@ def main(argv: list[str]) -> None:
         raise app.UsageError(
             f"The prompt and --tokens together pass GPT-2's {gpt2.CONTEXT} tokens."
         )
+    path = hf_hub_download(gpt2.REPOSITORY, "model.safetensors")
 
     try:
-        with jplace.OffloadStore(jplace.current_place(), BUDGET.value) as store:
-            # The store leaves mapped weights in their file, so the host holds no copy either.
-            weights = jplace.open_safetensors(hf_hub_download(gpt2.REPOSITORY, "model.safetensors"))
-            store.update(gpt2.pieces(lambda name, _: weights[name]))
-            print(tokenizer.decode(generate(store, prompt, TOKENS.value)))
-            print(f"\n{store}")
-            for name, value in vars(store.stats()).items():
-                shown = f"{value / 2**20:,.1f} MiB" if name.endswith("bytes") else value
-                print(f"  {name:<21}{shown}")
+        weights = gpt2.parameters(jplace.open_safetensors(path))  # They stay in their file.
+        if RESIDENT.value:
+            weights, forward = jplace.put(weights), jax.jit(gpt2.next_logits)
+        else:
+            forward = jplace.offload(gpt2.next_logits, budget=BUDGET.value)
+        print(tokenizer.decode(generate(forward, weights, prompt)))
+        if not RESIDENT.value:
+            tokens = np.zeros(len(prompt) + TOKENS.value, np.int32)
+            print(f"\n{forward.plan(weights, tokens, np.int32(0))}")
     except jplace.JplaceError as error:
         sys.exit(f"{type(error).__name__}: {error}")
 

@@ -77,6 +77,7 @@ from jplace._settings.tf32 import (
     set_allow_tf32_cublas,
     set_allow_tf32_cudnn,
 )
+from jplace._streaming.function import offload
 from jplace._transfer.calls import copy, place_outputs, put, to_numpy
 from jplace._transfer.preferred import MemoryType, PreferredMemory
 from jplace._transfer.staging import empty_cache
@@ -141,6 +142,7 @@ __all__ = [
     "memory_stats",
     "memory_usage",
     "min_chunk_size",
+    "offload",
     "open_safetensors",
     "place_guard",
     "place_of",

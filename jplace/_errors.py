@@ -27,7 +27,7 @@ class TransferError(JplaceError, ValueError):
 
 
 class OutOfMemoryError(JplaceError, MemoryError):
-    """A transfer does not fit the device, a `memory_limit` or a store's budget."""
+    """A transfer does not fit the device, a `memory_limit` or a budget."""
 
 
 class EngineError(JplaceError, RuntimeError):
@@ -36,6 +36,10 @@ class EngineError(JplaceError, RuntimeError):
 
 class ArgumentError(EngineError, TypeError):
     """Work was handed over with an argument of the wrong type."""
+
+
+class UnsupportedError(JplaceError, TypeError):
+    """`offload` cannot run a function as it is written, or as it is called."""
 
 
 class FallbackWarning(UserWarning):

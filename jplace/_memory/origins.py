@@ -47,6 +47,10 @@ def users_line(stack: Stack | None) -> Line | None:
     return None
 
 
+def is_users(file: str) -> bool:
+    return _owner(file) is _Owner.USER
+
+
 def _is_owned_by(owner: _Owner, file: str) -> bool:
     return _owner(file) is owner
 

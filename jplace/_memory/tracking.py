@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from jplace._memory import ledger
+from jplace._memory.plots import new_axes, unit_for
 from jplace._memory.sampler import Sampler
 from jplace._memory.stats import MemoryStats
 from jplace._place.current import as_place
 from jplace._place.place import Place, PlaceLike
-from jplace._sizes import GIB, KIB, MIB, format_bytes
+from jplace._sizes import format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -57,17 +58,10 @@ class MemoryTrack:
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draws memory in use over time, with the peak and the limit, and returns the axes."""
-        if ax is None:
-            try:
-                from matplotlib import pyplot
-            except ImportError as error:
-                raise ImportError("plot() needs matplotlib: pip install matplotlib") from error
-            _, ax = pyplot.subplots(figsize=(7, 3), layout="constrained")
+        ax = new_axes() if ax is None else ax
         peak = self.peak_bytes + (self._start.in_use_bytes if self._start else 0)
         top = max(peak, self._limit or 0, 1)
-        unit, name = (
-            (GIB, "GiB") if top >= 4 * GIB else (MIB, "MiB") if top >= MIB else (KIB, "KiB")
-        )
+        unit, name = unit_for(top)
         seconds = [moment for moment, _ in self._samples]
         used = [nbytes / unit for _, nbytes in self._samples]
         ax.step(seconds, used, where="post", color="C0", label="in use")

@@ -44,7 +44,7 @@ _AT_IMPORT: State = _public_read(jax.config)
 _worker = threading.local()
 
 
-def _behaviour() -> State:
+def behaviour() -> State:
     read = _OPTION_INSIDES.found
     return _public_read(jax.config) if read is None else read()
 
@@ -63,12 +63,12 @@ def current_mesh() -> jax.sharding.Mesh | None:
 
 
 def capture() -> State:
-    return (current_mesh(), jax.config.jax_default_device, *_behaviour())  # type: ignore[attr-defined]
+    return (current_mesh(), jax.config.jax_default_device, *behaviour())  # type: ignore[attr-defined]
 
 
 def capture_for(device: Device) -> State:
     """This thread's settings, with `device` as the default. A mesh would outrank it, so goes."""
-    return (None, device, *_behaviour())
+    return (None, device, *behaviour())
 
 
 def adopt(state: State) -> None:
@@ -106,6 +106,12 @@ def neutral() -> contextlib.AbstractContextManager[None]:
     now = zip(_NAMES, (None, *_AT_IMPORT), capture()[1:], strict=True)
     changes = {name: wanted for name, wanted, current in now if wanted != current}
     return _entered(None, changes, sets_mesh=not jax.sharding.get_abstract_mesh().empty)
+
+
+def on_one_device() -> contextlib.AbstractContextManager[None]:
+    """A block free of this thread's mesh, in which `jit` compiles."""
+    options = {"disable_jit": False} if jax.config.jax_disable_jit else {}  # type: ignore[attr-defined]
+    return _entered(None, options, sets_mesh=not jax.sharding.get_abstract_mesh().empty)
 
 
 @contextlib.contextmanager

@@ -38,8 +38,12 @@ def _get(arrays: list[Any]) -> list[np.ndarray]:
 
 def copy_of_pinned(sources: list[Source], _: object) -> list[np.ndarray]:
     """A view would keep the array from being donated."""
-    views = _read([copies.reading_alias(source.data) for source in sources])
+    views = views_of_pinned([source.data for source in sources])
     return staging.snapshot([(each, each.dtype) for each in views])
+
+
+def views_of_pinned(arrays: list[Any]) -> list[np.ndarray]:
+    return _read(list(map(copies.reading_alias, arrays)))
 
 
 def _read(arrays: list[Any]) -> list[np.ndarray]:

@@ -1,0 +1,101 @@
+"""What differs between JAX's releases in a traced program."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend.core import Literal
+
+# The primitives that only call a program, with the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "core_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+
+
+def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
+    """A program and its constants. They are one object from JAX 0.12 on."""
+    return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())
+
+
+def inner(params: Mapping[str, Any]) -> Iterator[Any]:
+    """The programs among an equation's parameters."""
+    for value in params.values():
+        for each in value if isinstance(value, tuple) else (value,):
+            if hasattr(each, "eqns"):
+                yield each
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def is_ref(aval: Any) -> bool:
+    return hasattr(aval, "inner_aval")
+
+
+def bind(primitive: Any, params: Mapping[str, Any], context: Any, *operands: Any) -> list[Any]:
+    """Applies an equation's primitive to other operands."""
+    with context.manager:
+        result = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(result) if primitive.multiple_results else [result]
+
+
+def params_key(name: str, params: Mapping[str, Any]) -> Hashable:
+    """Equal for equations that compute the same, even if they were traced apart."""
+    if name in ("jit", "custom_jvp_call", "custom_vjp_call"):  # The rest is names and derivatives.
+        return _program_key(params[CALLS[name]])
+    return tuple((each, _key(value)) for each, value in sorted(params.items()))
+
+
+class _ByIdentity:
+    def __init__(self, value: Any) -> None:
+        self.value = value  # Kept, so that its id is not used again.
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _ByIdentity) and other.value is self.value
+
+
+def _key(value: Any) -> object:
+    if isinstance(value, tuple | list):
+        return tuple(map(_key, value))
+    if isinstance(value, float | complex | np.generic):  # 0.0 equals -0.0, and NaN nothing.
+        return type(value), repr(value)
+    if hasattr(value, "eqns"):
+        return _program_key(value)
+    try:
+        hash(value)
+    except TypeError:
+        return _ByIdentity(value)
+    return type(value), value
+
+
+def _program_key(closed: Any) -> Hashable:
+    jaxpr, constants = opened(closed)
+    numbers: dict[Any, Hashable] = {
+        var: n for n, var in enumerate((*jaxpr.constvars, *jaxpr.invars))
+    }
+
+    def operand(atom: Any) -> Hashable:
+        if isinstance(atom, Literal):
+            return atom.aval, np.asarray(atom.val).tobytes()
+        return numbers[atom]
+
+    key: list[Hashable] = [*map(_ByIdentity, constants), *(var.aval for var in numbers)]
+    for eqn in jaxpr.eqns:
+        params = params_key(eqn.primitive.name, eqn.params)
+        key.append((eqn.primitive, params, eqn.ctx, *map(operand, eqn.invars)))
+        numbers.update({var: (len(key), n) for n, var in enumerate(eqn.outvars)})
+    return (*key, *map(operand, jaxpr.outvars))

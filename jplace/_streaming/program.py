@@ -1,0 +1,70 @@
+"""The data model of the last passes: a program of steps, and the copies around each."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jplace._streaming.boxes import Box
+from jplace._streaming.graph import Graph, Node, Runs, Value, cost_of
+
+
+class Write(NamedTuple):
+    """Copies a value into its box of a result on the host."""
+
+    value: Value
+    result: int
+    box: Box
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """One compiled segment, some nodes on the host, or one loop or branch."""
+
+    runs: Runs
+    nodes: list[Node]
+    inputs: list[Value]  # Those that it needs on the device.
+    outputs: list[Value]
+    host_inputs: list[Value] = dataclasses.field(default_factory=list)
+    donated: dict[Value, Value] = dataclasses.field(default_factory=dict)  # Input by output.
+    temporary_bytes: int = 0  # XLA's, or the least that a body needs.
+    executable: Any = None
+    bodies: list["Program"] = dataclasses.field(default_factory=list)
+
+    # What the pass `place` fills in.
+    overlaps: bool = False  # Whether it is queued while the step before it may still run.
+    loads: list[Value] = dataclasses.field(default_factory=list)  # Its own, and later steps'.
+    spills: list[Value] = dataclasses.field(default_factory=list)  # Outputs to keep on the host.
+    writes: list[Write] = dataclasses.field(default_factory=list)
+    drops: list[Value] = dataclasses.field(default_factory=list)  # From the device, once done.
+    forgets: list[Value] = dataclasses.field(default_factory=list)  # From the host.
+    used_bytes: int = 0  # Of the budget, while it runs.
+
+    @property
+    def device_outputs(self) -> list[Value]:
+        return [value for value in self.outputs if not value.is_on_host]
+
+    @property
+    def nbytes(self) -> int:
+        """The least of the budget that it can run in."""
+        new = [value for value in self.device_outputs if value not in self.donated]
+        return cost_of(self.inputs) + cost_of(new) + self.temporary_bytes
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """The last step computes nothing: its inputs are the results that are on the device."""
+
+    graph: Graph
+    steps: list[Step]
+
+    # What the pass `place` fills in.
+    residents: list[Value] = dataclasses.field(default_factory=list)  # Kept between runs.
+    reusable: set[Value] = dataclasses.field(default_factory=set)  # Donors that results overwrite.
+    has_run: bool = False
+
+    @property
+    def least_bytes(self) -> int:
+        return max(step.nbytes for step in self.steps)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(step.used_bytes for step in self.steps)

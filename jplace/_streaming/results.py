@@ -1,0 +1,46 @@
+"""Which results are on the device."""
+
+import collections
+import math
+from collections.abc import Collection, Iterable
+
+from jplace._streaming.graph import Graph, Home, Limits, Result, rounded
+from jplace._streaming.trace import Output
+
+_SHARE_FOR_SMALL = 16
+
+
+def small_outputs(outputs: list[Output], budget: int) -> set[int]:
+    """The smallest, up to a sixteenth of the budget. Outputs of one size are treated alike."""
+    sizes = [rounded(math.prod(each.type.shape) * each.type.dtype.itemsize) for each in outputs]
+    largest = _largest_within(sizes, budget // _SHARE_FOR_SMALL)
+    return {n for n, size in enumerate(sizes) if size <= largest}
+
+
+def replaced_by_small(outputs: list[Output], budget: int) -> set[int]:
+    replaced = (outputs[n].replaces for n in small_outputs(outputs, budget))
+    return {position for position in replaced if position is not None}
+
+
+def _largest_within(sizes: Iterable[int], allowance: float) -> int:
+    largest = 0
+    for size, count in sorted(collections.Counter(sizes).items()):
+        allowance -= size * count
+        if allowance < 0:
+            break
+        largest = size
+    return largest
+
+
+def keep_replacements(graph: Graph, limits: Limits, replacing: Collection[Result]) -> None:
+    """Results that replace arrays on the place stay there: in those buffers, or in the budget.
+
+    One that has a donor but fits neither way is put together on the host, and sent at the end.
+    """
+    wanted = {*replacing, *(r for r in graph.results if r.donor and r.donor.home is Home.DEVICE)}
+    for result in wanted:
+        result.on_device |= result.value in graph.overwrites or result.value is result.donor
+    others = [result for result in wanted if not result.on_device]
+    largest = _largest_within((rounded(result.value.nbytes) for result in others), limits.kept)
+    for result in others:
+        result.on_device = rounded(result.value.nbytes) <= largest
