@@ -142,10 +142,9 @@ class Flattener(ops.Builder):
             case "slice" if set(params["strides"] or ()) <= {1}:
                 box = tuple(zip(params["start_indices"], params["limit_indices"], strict=True))
                 return [self._slice(first, box)]
-            case "dynamic_slice" if all(start.home is Home.LITERAL for start in operands[1:]):
-                sizes = zip(operands[1:], params["slice_sizes"], first.shape, strict=True)
-                starts = [(min(max(int(at.constant), 0), n - size), size) for at, size, n in sizes]
-                return [self._slice(first, tuple((at, at + size) for at, size in starts))]
+            case "dynamic_slice":
+                fixed = ops.fixed_box(first.shape, params["slice_sizes"], operands[1:])
+                return None if fixed is None else [self._slice(first, fixed)]
             case "split":
                 stops = itertools.pairwise([0, *itertools.accumulate(map(int, params["sizes"]))])
                 found = [boxes.along(first.shape, params["axis"], *each) for each in stops]

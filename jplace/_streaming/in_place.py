@@ -7,6 +7,7 @@ the last, which needs every reader of one version to run before the next is made
 import collections
 import dataclasses
 import itertools
+from collections.abc import Collection
 
 from jplace._streaming import boxes, ops
 from jplace._streaming.boxes import Box
@@ -79,6 +80,8 @@ def _overwritable(node: Node, output: Value, limits: Limits) -> list[Value]:
             position = control.carry_position(node.outputs.index(output))
             found = [] if position is None else [node.inputs[position]]
         return [value for value in found if node.inputs.count(value) == 1]
+    if ops.updated_box(node) is not None:  # Its part can be written tile by tile.
+        return list(node.inputs[:1])
     # It will not be tiled, so its other operands must fit whole.
     return [x for x in found if all(y is x or y.cost <= limits.tile for y in node.inputs)]
 
@@ -100,6 +103,7 @@ def _without_joins(graph: Graph, placed: list[Result]) -> Graph:
 
 def _as_updates(nodes: list[Node], join: Node, donor: Value) -> tuple[list[Node], Value]:
     """Writes each part once it is made and nothing reads its region any more."""
+    nodes = _with_early_reshapes(nodes, join.inputs)
     made_at = {value: n for n, node in enumerate(nodes) for value in node.outputs}
     reads = [
         (n, node.op.params["box"] if node.op.name == "window" else boxes.whole(donor.shape))
@@ -121,3 +125,15 @@ def _as_updates(nodes: list[Node], join: Node, donor: Value) -> tuple[list[Node]
         for part, box in due.get(n, ()):
             current = to.updated(current, part, box)
     return to.nodes, current
+
+
+def _with_early_reshapes(nodes: list[Node], parts: Collection[Value]) -> list[Node]:
+    """A stack gives its parts their new axis only when the last of them has been made."""
+    made_at = {value: n for n, node in enumerate(nodes) for value in node.outputs}
+
+    def time(numbered: tuple[int, Node]) -> int:
+        n, node = numbered
+        is_new_axis = node.op.name in ("reshape", "broadcast_in_dim") and node.outputs[0] in parts
+        return made_at.get(node.inputs[0], n) if is_new_axis else n
+
+    return [node for _, node in sorted(enumerate(nodes), key=time)]

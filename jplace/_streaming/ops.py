@@ -161,6 +161,23 @@ def starts_of(box: Box) -> list[Value]:
     return [literal(start, dtype) for start, _ in box]
 
 
+def fixed_box(shape: Shape, sizes: Shape, starts: Sequence[Value]) -> Box | None:
+    """Of a dynamic slice or update whose starts are literals. XLA clamps them."""
+    if any(start.home is not Home.LITERAL for start in starts):
+        return None
+    axes = zip(starts, sizes, shape, strict=True)
+    clamped = [min(max(int(start.constant), 0), length - size) for start, size, length in axes]
+    return tuple((start, start + size) for start, size in zip(clamped, sizes, strict=True))
+
+
+def updated_box(node: Node) -> Box | None:
+    """What a node writes, if it is an update at a fixed place."""
+    if node.op.name != "dynamic_update_slice":
+        return None
+    old, part, *starts = node.inputs
+    return fixed_box(old.shape, part.shape, starts)
+
+
 def broadcast(shape: Shape, axes: tuple[int, ...], array: Any) -> Any:
     return lax.broadcast_in_dim(array, shape, axes)
 

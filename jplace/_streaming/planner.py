@@ -91,7 +91,9 @@ class Planner:
     def _within(self, trace: Trace, placement: Placement, budget: int) -> Program:
         placement = placement.ignoring(results.replaced_by_small(trace.outputs, budget))
         failure = None
-        for limits in _attempts(int(budget * (1 - self._reserved_share))):
+        # The caller most often still holds the last call's small results, such as a step's biases.
+        room = int(budget * (1 - self._reserved_share)) - results.small_bytes(trace.outputs, budget)
+        for limits in _attempts(room):
             try:
                 program = self._attempt(trace, placement, limits, budget)
             except TooSmallError as error:

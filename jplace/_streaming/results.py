@@ -12,9 +12,17 @@ _SHARE_FOR_SMALL = 16
 
 def small_outputs(outputs: list[Output], budget: int) -> set[int]:
     """The smallest, up to a sixteenth of the budget. Outputs of one size are treated alike."""
-    sizes = [rounded(math.prod(each.type.shape) * each.type.dtype.itemsize) for each in outputs]
+    sizes = list(map(_cost, outputs))
     largest = _largest_within(sizes, budget // _SHARE_FOR_SMALL)
     return {n for n, size in enumerate(sizes) if size <= largest}
+
+
+def small_bytes(outputs: list[Output], budget: int) -> int:
+    return sum(_cost(outputs[n]) for n in small_outputs(outputs, budget))
+
+
+def _cost(output: Output) -> int:
+    return rounded(math.prod(output.type.shape) * output.type.dtype.itemsize)
 
 
 def replaced_by_small(outputs: list[Output], budget: int) -> set[int]:

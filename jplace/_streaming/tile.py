@@ -66,6 +66,8 @@ class _Tiler:
             self._control(node)
         elif node.op.runs is Runs.ON_HOST:
             self.to.add(node.op, list(map(self._pieces.whole, node.inputs)), node.outputs)
+        elif ops.updated_box(node) and node.outputs[0].home is Home.DEVICE:
+            self._update_in_place(node)
         elif not (self._needs_tiles(node) and self._split(node)):
             self.to.is_tile = False
             self.to.add(node.op, list(map(self._pieces.whole, node.inputs)), node.outputs)
@@ -225,6 +227,16 @@ class _Tiler:
         op, extra = rule.tile(ranges, shape) if rule.tile else (node.op, ())
         outputs = [Value(shape, output.dtype) for output in node.outputs]
         return box, self.to.add(op, [*inputs, *extra], outputs)
+
+    def _update_in_place(self, node: Node) -> None:
+        (old, part, *_), (new,), outer = node.inputs, node.outputs, ops.updated_box(node)
+        assert outer is not None
+        tiles = self._boxes_of(part) if self._is_large(part) else [boxes.whole(part.shape)]
+        for box in tiles:
+            version = new if box is tiles[-1] else Value(new.shape, new.dtype, new.home)
+            starts = ops.starts_of(boxes.absolute(box, outer))
+            self.to.add(node.op, [old, self._pieces.take(part, box), *starts], [version])
+            self._graph.overwrites[version], old = old, version
 
     def _control(self, node: Node) -> None:
         """A loop overwrites what it carries on the device, so that must be nobody else's."""

@@ -60,7 +60,7 @@ def live_bytes(device):
     """By JAX's own list of arrays. Aliases of one buffer count once."""
     arrays = [
         array
-        for array in jax.live_arrays(device.platform)
+        for array in device.client.live_arrays()
         if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
         and array.devices() == {device}
         and array.sharding.memory_kind != "pinned_host"
