@@ -13,7 +13,16 @@ from benchmarks.pairs import Row
 from tests.cuda_standin import controls
 
 ROOT = Path(__file__).parent.parent
-BENCHMARKS = ("transfers", "checkpoints", "engine", "offload", "memory", "scale", "bus")
+BENCHMARKS = (
+    "transfers",
+    "checkpoints",
+    "engine",
+    "streaming",
+    "offload",
+    "memory",
+    "scale",
+    "bus",
+)
 
 
 def python(*args: str) -> subprocess.CompletedProcess[str]:

@@ -70,12 +70,13 @@ def report(
     *,
     at_least: float | None = None,
     at_most: float | None = None,
+    is_cost: bool = False,
     per: int = 1,
 ) -> None:
     """Prints the median of the rounds' ratios; as JSON, if the command line says --json."""
     speed = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
     seconds = statistics.median(ours) / per, statistics.median(theirs) / per
-    if at_most is None:
+    if at_most is None and not is_cost:
         row = Row(work, peer, *seconds, speed, "speed", at_least)
     else:
         row = Row(work, peer, *seconds, 1 / speed, "cost", at_most)

@@ -27,7 +27,9 @@ def cut(graph: Graph, groups: list[Group], limits: Limits, prepare: Prepare) -> 
     last_read.update((value.root, len(nodes)) for value in graph.result_values())
 
     def step_of(start: int, stop: int) -> Step:
-        return _step(graph, nodes[start:stop], lambda value: last_read.get(value, 0) >= stop)
+        step = _step(graph, nodes[start:stop], lambda value: last_read.get(value, 0) >= stop)
+        step.allocator = limits.allocator
+        return step
 
     todo = list(itertools.pairwise([*_starts(groups, last_read, limits), len(nodes)]))
     steps: dict[int, Step] = {}
@@ -44,7 +46,7 @@ def cut(graph: Graph, groups: list[Group], limits: Limits, prepare: Prepare) -> 
                 middle = (start + stop) // 2
                 todo += [(start, middle), (middle, stop)]
     returned = [result.parts[0][1] for result in graph.results if result.on_device]
-    last = Step(Runs.ON_HOST, [], returned, [])
+    last = Step(Runs.ON_HOST, [], returned, [], limits.allocator)
     _require_divisible([last], limits)
     return [*(steps[start] for start in sorted(steps)), last]
 

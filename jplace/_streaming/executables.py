@@ -10,7 +10,8 @@ from typing import Any
 
 import jax
 
-from jplace._streaming.graph import Home, Value, is_key, rounded, stored_type
+from jplace._streaming.allocator import rounded
+from jplace._streaming.graph import Home, Value, is_key, stored_type
 from jplace._streaming.program import Step
 from jplace._streaming.progress import Progress
 
@@ -58,7 +59,8 @@ class Compiler:
         for key, executable in found.items():
             assert executable is not None
             for step in sharing[key]:
-                step.executable, step.temporary_bytes = executable, executable.temporary_bytes
+                step.executable = executable
+                step.temporary_bytes = step.allocator.padded(executable.temporary_bytes)
 
     def _lowered(self, step: Step) -> Any:
         types = [stored_type(value.shape, value.dtype) for value in step.inputs]

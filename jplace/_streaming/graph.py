@@ -11,9 +11,8 @@ import jax
 import numpy as np
 
 from jplace._runtime.frames import Stack
+from jplace._streaming.allocator import EXACT, Allocator, rounded
 from jplace._streaming.boxes import Box, Shape, whole
-
-_GRANULE = 256  # XLA's GPU allocator rounds each array up to this.
 
 
 class Home(enum.Enum):
@@ -73,10 +72,6 @@ class Value:
         """The part of the root that it lies in."""
         first = self.path[0] if self.path else None
         return first.box if isinstance(first, Slice) else whole(self.root.shape)
-
-
-def rounded(nbytes: int) -> int:
-    return -(-nbytes // _GRANULE) * _GRANULE
 
 
 def cost_of(values: Iterable[Value]) -> int:
@@ -167,6 +162,7 @@ class Limits(NamedTuple):
     tile: float  # A larger array is cut into tiles. Infinite if all is to run as one program.
     kept: float  # For the results and loop state that stay on the device without replacing any.
     tiles_placed: bool = False  # Whether arrays that are on the place already are cut too.
+    allocator: Allocator = EXACT
 
     @property
     def is_whole(self) -> bool:

@@ -36,7 +36,7 @@ class _Stay:
 
 class _Timeline:
     def __init__(self, steps: list[Step], room: int) -> None:
-        self.room = room
+        self.room, self._allocator = room, steps[0].allocator
         self.used = np.array([step.nbytes for step in steps], np.int64)
         self.stays: dict[Value, list[_Stay]] = collections.defaultdict(list)
         self.made_at = {value: n for n, step in enumerate(steps) for value in step.outputs}
@@ -44,6 +44,9 @@ class _Timeline:
             for value in (*step.inputs, *step.device_outputs):
                 if value.home is not Home.DEVICE:
                     self.stays[value].append(_Stay(n, n, n, n))
+
+    def cost(self, value: Value) -> int:
+        return self._allocator.padded(value.cost)
 
     def claim(self, nbytes: int, *spans: tuple[int, int]) -> bool:
         """Takes the bytes for all of these ranges of steps, or for none."""
@@ -67,7 +70,7 @@ class _Timeline:
         bridged = {
             late
             for value, early, late in gaps
-            if self.claim(value.cost, (early.last + 1, late.first))
+            if self.claim(self.cost(value), (early.last + 1, late.first))
         }
         for stays in self.stays.values():
             merged = stays[:1]
@@ -112,7 +115,7 @@ def _load_ahead(timeline: _Timeline, steps: list[Step]) -> None:
         if (
             earlier > timeline.made_at.get(value.root, -1)
             and steps[earlier].runs is not Runs.AS_CONTROL
-            and timeline.claim(value.cost, (earlier, stay.first))
+            and timeline.claim(timeline.cost(value), (earlier, stay.first))
         ):
             stay.first = earlier
 
@@ -125,7 +128,7 @@ def _overlap_steps(timeline: _Timeline, steps: list[Step]) -> None:
             ending[stay.last].append((value, stay))
     for n, (before, step) in enumerate(itertools.pairwise(steps)):
         if before.runs is step.runs is Runs.ON_DEVICE:
-            nbytes = before.temporary_bytes + cost_of(value for value, _ in ending[n])
+            nbytes = before.temporary_bytes + sum(timeline.cost(value) for value, _ in ending[n])
             step.overlaps = timeline.claim(nbytes, (n + 1, n + 2))
             for _, stay in ending[n] if step.overlaps else ():
                 stay.last += 1
@@ -187,8 +190,10 @@ def _choose_residents(timeline: _Timeline, left: int) -> list[Value]:
         if value.cost <= left and timeline.claim(value.cost, *zip(starts, stops, strict=True)):
             left -= value.cost
             residents.append(value)
-            stays[0].last = stays[0].last_use = len(timeline.used)
-            del stays[1:]
+            # All are loaded first, and so side by side, where the allocator does not pad them.
+            for stay in stays:
+                timeline.used[stay.first : stay.last + 1] -= timeline.cost(value) - value.cost
+            stays[:] = [_Stay(0, len(timeline.used), 0, len(timeline.used))]
     return residents
 
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from jplace._errors import OutOfMemoryError
 from jplace._sizes import GIB, KIB, MIB, format_bytes
 from jplace._streaming import control, results
+from jplace._streaming.allocator import Allocator
 from jplace._streaming.control import Kind
 from jplace._streaming.cut import cut
 from jplace._streaming.executables import Compiler
@@ -50,10 +51,10 @@ class Placement(NamedTuple):
 
 class Planner:
     def __init__(
-        self, compiler: Compiler, home_of: HomeOf, progress: Progress, reserved_share: float
+        self, compiler: Compiler, home_of: HomeOf, progress: Progress, allocator: Allocator
     ) -> None:
         self._compiler, self._home_of, self._progress = compiler, home_of, progress
-        self._reserved_share = reserved_share
+        self._allocator = allocator
 
     def plan(self, trace: Trace, placement: Placement, budget: int, name: str) -> Program:
         """Raises `OutOfMemoryError`, with a budget for which a plan has been made."""
@@ -79,7 +80,7 @@ class Planner:
 
     def _enough(self, trace: Trace, placement: Placement, needed: int) -> str | None:
         for _ in range(_MOST_SUGGESTIONS):
-            budget, text = _as_typed(math.ceil(needed / (1 - self._reserved_share) * 1.1))
+            budget, text = _as_typed(math.ceil(needed / (1 - self._allocator.reserved_share) * 1.1))
             try:
                 self._within(trace, placement, budget)
             except TooSmallError as error:
@@ -92,8 +93,10 @@ class Planner:
         placement = placement.ignoring(results.replaced_by_small(trace.outputs, budget))
         failure = None
         # The caller most often still holds the last call's small results, such as a step's biases.
-        room = int(budget * (1 - self._reserved_share)) - results.small_bytes(trace.outputs, budget)
-        for limits in _attempts(room):
+        room = int(budget * (1 - self._allocator.reserved_share)) - results.small_bytes(
+            trace.outputs, budget
+        )
+        for limits in _attempts(room, self._allocator):
             try:
                 program = self._attempt(trace, placement, limits, budget)
             except TooSmallError as error:
@@ -183,11 +186,12 @@ def donors_of(trace: Trace, placement: Placement) -> set[int]:
     return set(placement.firsts) - spared
 
 
-def _attempts(room: int) -> Iterator[Limits]:
-    """As one program; in tiles; and in ever smaller ones, which are slower."""
-    yield Limits(room, math.inf, math.inf)
-    yield Limits(room, room / _TILES_IN_THE_BUDGET, room * 0.6)
-    yield Limits(room, room / _TILES_IN_THE_BUDGET / 3, room / 4, tiles_placed=True)
+def _attempts(room: int, allocator: Allocator) -> Iterator[Limits]:
+    """As one program; in tiles; and in smaller ones, which are slower."""
+    yield Limits(room, math.inf, math.inf, allocator=allocator._replace(is_together=True))
+    tile = room / _TILES_IN_THE_BUDGET
+    yield Limits(room, tile, room * 0.6, allocator=allocator)
+    yield Limits(room, tile / 3, room / 4, tiles_placed=True, allocator=allocator)
 
 
 def _require_inputs_to_fit(graph: Graph, limits: Limits) -> None:

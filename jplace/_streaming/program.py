@@ -3,8 +3,9 @@
 import dataclasses
 from typing import Any, NamedTuple
 
+from jplace._streaming.allocator import EXACT, Allocator
 from jplace._streaming.boxes import Box
-from jplace._streaming.graph import Graph, Node, Runs, Value, cost_of
+from jplace._streaming.graph import Graph, Node, Runs, Value
 
 
 class Write(NamedTuple):
@@ -23,6 +24,7 @@ class Step:
     nodes: list[Node]
     inputs: list[Value]  # Those that it needs on the device.
     outputs: list[Value]
+    allocator: Allocator = EXACT
     host_inputs: list[Value] = dataclasses.field(default_factory=list)
     donated: dict[Value, Value] = dataclasses.field(default_factory=dict)  # Input by output.
     temporary_bytes: int = 0  # XLA's, or the least that a body needs.
@@ -46,7 +48,7 @@ class Step:
     def nbytes(self) -> int:
         """The least of the budget that it can run in."""
         new = [value for value in self.device_outputs if value not in self.donated]
-        return cost_of(self.inputs) + cost_of(new) + self.temporary_bytes
+        return self.allocator.total([x.cost for x in (*self.inputs, *new)]) + self.temporary_bytes
 
 
 @dataclasses.dataclass(eq=False)

@@ -4,7 +4,8 @@ import collections
 import math
 from collections.abc import Collection, Iterable
 
-from jplace._streaming.graph import Graph, Home, Limits, Result, rounded
+from jplace._streaming.allocator import rounded
+from jplace._streaming.graph import Graph, Home, Limits, Result
 from jplace._streaming.trace import Output
 
 _SHARE_FOR_SMALL = 16

@@ -13,6 +13,7 @@ from jplace._errors import TransferError, annotate
 from jplace._place.place import Place
 from jplace._runtime import devices, thread_state
 from jplace._streaming import buffers
+from jplace._streaming.allocator import EXACT, XLA_POOL
 from jplace._streaming.arguments import ArrayType
 from jplace._streaming.graph import Home, Value, is_key
 from jplace._streaming.host import Copies, HostArray, Memo, cannot_change, raw
@@ -34,7 +35,7 @@ class Runner:
         self._mover = Mover(place)
         self._memo = Memo()
         self._last: Program | None = None
-        self.reserved_share = 0.0
+        self.allocator = EXACT if place.device.memory_stats() is None else XLA_POOL
 
     def resident_bytes(self) -> int:
         return self._mover.resident_bytes()

@@ -1,0 +1,115 @@
+"""`offload` on XLA's GPU client over the stand-in driver: overlap, and XLA's own peak.
+
+    python -m tests.cuda_standin -m benchmarks.streaming_standin
+
+No figure here is a GPU's. Where overlap is measured, the bus and the kernels only sleep.
+"""
+
+import functools
+import multiprocessing
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+import jplace
+from benchmarks.pairs import interleave, report, report_size, seconds_of
+from examples import gpt2
+from tests.cuda_standin import controls
+
+LAYERS, WIDTH, KERNEL_MS = 48, 256, 20
+
+
+def overlap() -> None:
+    """The bus is set to take as long as the kernels. Each part is then timed without the other."""
+    gpu, rng = jplace.GPUPlace(), np.random.default_rng(0)
+    writable = [rng.standard_normal((WIDTH, WIDTH), np.float32) / 16 for _ in range(LAYERS)]
+    x = jplace.copy(np.ones(WIDTH, np.float32), gpu)
+
+    def forward(weights: list[Any], x: jax.Array) -> jax.Array:
+        return functools.reduce(lambda x, w: jax.numpy.tanh(w @ x), weights, x)
+
+    def descend(weights: list[Any], x: jax.Array) -> list[jax.Array]:
+        gradients = jax.grad(lambda weights: forward(weights, x).sum())(weights)
+        return [w - g / 64 for w, g in zip(weights, gradients, strict=True)]
+
+    read_only = [np.frombuffer(w.tobytes(), w.dtype).reshape(w.shape) for w in writable]
+    for work, function, weights in (
+        ("a forward pass", forward, read_only),
+        ("the same from writable NumPy weights", forward, writable),
+        ("a training step", descend, writable),
+    ):
+        with jplace.offload(function, gpu, budget=LAYERS // 4 * writable[0].nbytes) as offloaded:
+            call = functools.partial(offloaded, weights, x)
+
+            def timed(call: Any = call, **timing: Any) -> float:
+                with controls.timing(**timing):
+                    return seconds_of(call)
+
+            call()
+            rate = offloaded.plan(weights, x).to_device_bytes / timed(kernel_ms=KERNEL_MS) / 1e9
+            bus = dict.fromkeys(("up", "down"), controls.Link(0.01, rate))
+            copies, kernels, both = interleave(
+                functools.partial(timed, **bus),
+                functools.partial(timed, kernel_ms=KERNEL_MS),
+                functools.partial(timed, kernel_ms=KERNEL_MS, **bus),
+                rounds=3,
+                self_timed=True,
+            )
+        report(work, both, "the slower part alone", list(map(max, copies, kernels)), at_most=1.25)
+
+
+def peak_share(work: str, share: float, *, is_full_size: bool = False) -> float:
+    """XLA's peak over three calls of GPT-2, as a share of a budget of `share` of its weights.
+
+    The peak cannot be reset, so this needs a process of its own.
+    """
+    sizes = {} if is_full_size else {768: 96, 2304: 288, 3072: 384, 50257: 6000}
+    rng, device = np.random.default_rng(0), jplace.GPUPlace().device
+    weights = {
+        name: rng.standard_normal([sizes.get(n, n) for n in shape], np.float32) / 50
+        for name, shape in gpt2.SHAPES.items()
+    }
+    for array in weights.values():
+        array.flags.writeable = False
+    budget = int(share * sum(array.nbytes for array in weights.values()))
+    tokens = rng.integers(6000, size=9, dtype=np.int32)
+    if work == "forward":
+        forward = jplace.offload(gpt2.next_logits, budget=budget)
+        for _ in range(3):
+            result = forward(weights, tokens, np.int32(8))
+    else:
+        import optax
+
+        optimizer = optax.adamw(5e-5)
+
+        @functools.partial(jplace.offload, budget=budget, donate_argnums=(0, 1))
+        def step(params: Any, state: Any) -> tuple[Any, Any, jax.Array]:
+            loss, gradients = jax.value_and_grad(gpt2.loss)(params, tokens)
+            updates, state = optimizer.update(gradients, state, params)
+            return optax.apply_updates(params, updates), state, loss
+
+        with jplace.place_guard("cpu"):
+            state = optimizer.init(weights)
+        for _ in range(3):
+            weights, state, result = step(weights, state)
+    assert np.isfinite(result).all()
+    return device.memory_stats()["peak_bytes_in_use"] / budget
+
+
+def peaks() -> None:
+    size = sum(4 * np.prod(shape) for shape in gpt2.SHAPES.values())
+    for work in ("forward", "train"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            share = pool.apply(peak_share, (work, (128 << 20) / size), {"is_full_size": True})
+        report_size(f"XLA's peak, {work}", int(share * (128 << 20)), "the budget", 128 << 20, 1)
+
+
+if __name__ == "__main__":
+    if not controls.ACTIVE:
+        sys.exit(
+            "This needs the stand-in: python -m tests.cuda_standin -m benchmarks.streaming_standin"
+        )
+    overlap()
+    peaks()
