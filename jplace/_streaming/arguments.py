@@ -16,6 +16,8 @@ from jplace._streaming import modules
 from jplace._transfer import leaves as checks
 from jplace._trees.kinds import Kind, is_array, is_nnx, kind_of, nnx_is_in_use
 
+_PLAIN_NUMPY = (np.ndarray, np.memmap)
+
 
 class ArrayType(NamedTuple):
     shape: tuple[int, ...]
@@ -106,7 +108,14 @@ def _key_of(entry: Any) -> Any:
     return getattr(entry, "idx", getattr(entry, "key", None))
 
 
+@functools.lru_cache(maxsize=1024)
+def _strong_type(shape: tuple[int, ...], dtype: Any) -> ArrayType:
+    return ArrayType(shape, dtype, False)
+
+
 def _as_array(leaf: Any, *, is_state: bool) -> tuple[Any, ArrayType] | None:
+    if type(leaf) in _PLAIN_NUMPY and leaf.dtype in checks.COMMON_DTYPES:  # Most weights.
+        return leaf, _strong_type(leaf.shape, leaf.dtype)
     kind = kind_of(leaf)
     if kind is Kind.DLPACK:
         kind = kind_of(leaf := checks.from_dlpack(leaf))

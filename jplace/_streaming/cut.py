@@ -72,18 +72,25 @@ def _starts(groups: list[Group], last_read: dict[Value, int], limits: Limits) ->
             new = needed - inputs - made
             alive = {value for value in made | outputs if last_read.get(value, 0) >= stop}
             is_full = cost_of(inputs | new | alive) > _TILES_IN_A_SEGMENT * limits.tile
-            has_its_weights = (
+            is_due = (
                 not limits.is_whole
                 and nodes[-1].op.name in ops.PRODUCTS
                 and any(value.is_on_host for value in new)
-                and cost_of(value for value in inputs if value.is_on_host) >= most_weights
+                and _can_end(inputs, made, most_weights)
             )
             if runs is Runs.AS_CONTROL:
                 yield from range(position, stop)
-            elif runs is not before or (runs is Runs.ON_DEVICE and (is_full or has_its_weights)):
+            elif runs is not before or (runs is Runs.ON_DEVICE and (is_full or is_due)):
                 yield position
                 inputs, new, alive = set(), needed, alive & outputs
             inputs, made, position, before = inputs | new, alive, stop, runs
+
+
+def _can_end(inputs: set[Value], alive: set[Value], most_weights: float) -> bool:
+    """With its share of weights, and at a narrow point, such as between two residual blocks."""
+    weights = cost_of(value for value in inputs if value.is_on_host)
+    is_narrow = cost_of(alive) <= max(1.1 * (cost_of(inputs) - weights), weights / 16)
+    return weights >= most_weights and is_narrow
 
 
 def _step(graph: Graph, nodes: list[Node], is_read_later: Callable[[Value], bool]) -> Step:

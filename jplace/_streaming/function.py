@@ -218,7 +218,7 @@ class Offloaded:
         def make() -> Program:
             assert self._budget is not None and self._place is not None
             runner, compiler = self._start()
-            planner = Planner(compiler, runner.home_of, progress, runner.allocator)
+            planner = Planner(self._place, compiler, runner.home_of, progress)
             return planner.plan(traced.trace, placement, self._budget, self._name)
 
         return _cached(

@@ -25,6 +25,8 @@ class Home(enum.Enum):
     EITHER = enum.auto()  # A small argument, which may be the last call's result.
     LITERAL = enum.auto()  # A scalar that is compiled in.
 
+    __hash__ = object.__hash__  # Enum's own is Python code, and each call hashes one per array.
+
 
 class Slice(NamedTuple):
     box: Box

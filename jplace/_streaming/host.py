@@ -68,11 +68,13 @@ def cannot_change(array: Any) -> bool:
         if array.flags.writeable:
             return False
         array = array.base
+    if array is None:
+        return True
     if isinstance(array, memoryview):
         return array.readonly and cannot_change(array.obj)
     try:
         return isinstance(array, jax.Array) or memoryview(array).readonly
-    except TypeError:  # Nothing, or JAX's handle on one of its own buffers.
+    except TypeError:  # JAX's handle on one of its own buffers.
         return True
 
 

@@ -21,8 +21,9 @@ class Mover:
     def __init__(self, place: Place) -> None:
         self.device = place.device
         self._to = place_destination(place)
-        has_a_bus = self._to.is_cuda and devices.has_pinned_memory(self.device)
-        self._pinned = place_destination(GPUPinnedPlace(place.device_id)) if has_a_bus else None
+        self.has_bus = self._to.is_accelerator
+        has_pinned = self._to.is_cuda and devices.has_pinned_memory(self.device)
+        self._pinned = place_destination(GPUPinnedPlace(place.device_id)) if has_pinned else None
         self._residents: dict[Value, tuple[Copies, Path]] = {}
         self._has_queued = False
         self.may_pin_weights = True  # Until the pinned budget refuses one.
@@ -67,12 +68,12 @@ class Mover:
         if array.sharding.memory_kind == devices.PINNED_MEMORY:
             return HostArray(array.block_until_ready())
         (data,) = as_numpy([array])
-        if is_kept and not self._to.is_accelerator:
+        if is_kept and not self.has_bus:
             (data,) = staging.snapshot([(data, data.dtype)])
         return HostArray(data)
 
     def before_kernel(self) -> None:
-        if self._has_queued and self._to.is_accelerator:
+        if self._has_queued and self.has_bus:
             order_copies_first(self.device)
         self._has_queued = False
 

@@ -35,8 +35,8 @@ class _Stay:
 
 
 class _Timeline:
-    def __init__(self, steps: list[Step], room: int) -> None:
-        self.room, self._allocator = room, steps[0].allocator
+    def __init__(self, steps: list[Step], room: int, has_bus: bool) -> None:
+        self.room, self.has_bus, self._allocator = room, has_bus, steps[0].allocator
         self.used = np.array([step.nbytes for step in steps], np.int64)
         self.stays: dict[Value, list[_Stay]] = collections.defaultdict(list)
         self.made_at = {value: n for n, step in enumerate(steps) for value in step.outputs}
@@ -88,10 +88,10 @@ class _Timeline:
                 yield value, stay
 
 
-def place(program: Program, room: int, resident_room: int) -> None:
+def place(program: Program, room: int, resident_room: int, *, has_bus: bool) -> None:
     """Fills in the program's copies. At most `resident_room` bytes stay between its runs."""
     steps = program.steps
-    timeline = _Timeline(steps, room)
+    timeline = _Timeline(steps, room, has_bus)
     timeline.bridge(_SHORT_GAP)
     _load_ahead(timeline, steps)
     _overlap_steps(timeline, steps)
@@ -109,7 +109,12 @@ def place(program: Program, room: int, resident_room: int) -> None:
 
 
 def _load_ahead(timeline: _Timeline, steps: list[Step]) -> None:
-    """Starts each copy a step earlier, so that it overlaps that step's kernels."""
+    """Starts each copy a step earlier, since a bus makes a copy wait for the kernels before it.
+
+    A device in host memory overlaps them anyway, and finds a late copy in the CPU's cache.
+    """
+    if not timeline.has_bus:
+        return
     for value, stay in sorted(timeline.loaded(), key=lambda pair: pair[1].first):
         earlier = stay.first - 1
         if (
@@ -145,7 +150,7 @@ def _make_room_for_bodies(timeline: _Timeline, steps: list[Step]) -> list[tuple[
         if control_of(step.nodes[0]).kind is Kind.COND:
             branches.append((n, step, taken := min(most, 3 * least)))
         else:
-            place(step.bodies[0], most, most)
+            place(step.bodies[0], most, most, has_bus=timeline.has_bus)
             taken = step.bodies[0].peak_bytes
         timeline.used[n] += taken - least
     return branches
@@ -156,7 +161,7 @@ def _place_branches(timeline: _Timeline, branches: list[tuple[int, Step, int]], 
     for n, step, set_aside in branches:
         for body in sorted(step.bodies, key=lambda body: -len(body.steps)):
             spare = min(left, timeline.room - int(timeline.used.max()))
-            place(body, set_aside + spare, spare)
+            place(body, set_aside + spare, spare, has_bus=timeline.has_bus)
             resident = cost_of(all_residents(body))
             # Its other values may have used the spare room too, but only while it runs.
             extra = max(0, body.peak_bytes - resident - set_aside)

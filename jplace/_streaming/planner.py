@@ -16,9 +16,11 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jplace._errors import OutOfMemoryError
+from jplace._place.place import Place
+from jplace._runtime import devices
 from jplace._sizes import GIB, KIB, MIB, format_bytes
 from jplace._streaming import control, results
-from jplace._streaming.allocator import Allocator
+from jplace._streaming.allocator import EXACT, XLA_POOL, Allocator
 from jplace._streaming.control import Kind
 from jplace._streaming.cut import cut
 from jplace._streaming.executables import Compiler
@@ -45,16 +47,17 @@ class Placement(NamedTuple):
 
     def ignoring(self, inputs: Collection[int]) -> "Placement":
         """So that feeding small results back, which are on the place, needs no other plan."""
-        homes = (Home.EITHER if n in inputs else home for n, home in enumerate(self.homes))
+        homes = list(self.homes)
+        for n in inputs:
+            homes[n] = Home.EITHER
         return Placement(tuple(homes), self.firsts)
 
 
 class Planner:
-    def __init__(
-        self, compiler: Compiler, home_of: HomeOf, progress: Progress, allocator: Allocator
-    ) -> None:
+    def __init__(self, on: Place, compiler: Compiler, home_of: HomeOf, progress: Progress) -> None:
         self._compiler, self._home_of, self._progress = compiler, home_of, progress
-        self._allocator = allocator
+        self._has_bus = not devices.lives_in_host_memory(on.device)
+        self._allocator = XLA_POOL if self._has_bus else EXACT
 
     def plan(self, trace: Trace, placement: Placement, budget: int, name: str) -> Program:
         """Raises `OutOfMemoryError`, with a budget for which a plan has been made."""
@@ -103,7 +106,7 @@ class Planner:
                 if not limits.is_whole and (failure is None or error.needed < failure.needed):
                     failure = error
             else:
-                place(program, limits.room, limits.room)
+                place(program, limits.room, limits.room, has_bus=self._has_bus)
                 return program
         assert failure is not None
         raise failure

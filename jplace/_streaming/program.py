@@ -1,6 +1,7 @@
 """The data model of the last passes: a program of steps, and the copies around each."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 from jplace._streaming.allocator import EXACT, Allocator
@@ -39,6 +40,10 @@ class Step:
     drops: list[Value] = dataclasses.field(default_factory=list)  # From the device, once done.
     forgets: list[Value] = dataclasses.field(default_factory=list)  # From the host.
     used_bytes: int = 0  # Of the budget, while it runs.
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        return any(node.op.has_effects for node in self.nodes)
 
     @property
     def device_outputs(self) -> list[Value]:

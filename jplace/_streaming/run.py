@@ -152,7 +152,7 @@ class Run:
             output.block_until_ready()
         else:
             self._mover.wait_for_kernels()
-        if any(node.op.has_effects for node in step.nodes):
+        if step.has_effects:
             jax.effects_barrier()
 
     def _result(self, number: int) -> np.ndarray:

@@ -13,7 +13,6 @@ from jplace._errors import TransferError, annotate
 from jplace._place.place import Place
 from jplace._runtime import devices, thread_state
 from jplace._streaming import buffers
-from jplace._streaming.allocator import EXACT, XLA_POOL
 from jplace._streaming.arguments import ArrayType
 from jplace._streaming.graph import Home, Value, is_key
 from jplace._streaming.host import Copies, HostArray, Memo, cannot_change, raw
@@ -35,7 +34,6 @@ class Runner:
         self._mover = Mover(place)
         self._memo = Memo()
         self._last: Program | None = None
-        self.allocator = EXACT if place.device.memory_stats() is None else XLA_POOL
 
     def resident_bytes(self) -> int:
         return self._mover.resident_bytes()
@@ -128,7 +126,8 @@ class Runner:
         if is_first:
             self._mover.keep_only((value, run.on_host(value)) for value in program.residents)
         self._last, self._mover.may_pin_weights = program, True
-        found = run.results()
+        with contextlib.nullcontext() if self._mover.has_bus else parallel.on_half_the_cores():
+            found = run.results()
         self._mover.release_changeable()
         return self._handed_back(program, trace, found, donated)
 

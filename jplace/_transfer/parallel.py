@@ -21,13 +21,26 @@ _T = TypeVar("_T")
 
 BYTES_PER_THREAD = 4 * MIB  # Starting a thread takes about as long as copying 1 MiB.
 _MOST_THREADS = 8  # More only compete for the memory's bandwidth.
+_cores_per_thread = contextvars.ContextVar("cores_per_thread", default=1)
+
+
+@contextlib.contextmanager
+def on_half_the_cores() -> Iterator[None]:
+    """For copies that are made while XLA's kernels run on the same cores."""
+    token = _cores_per_thread.set(2)
+    try:
+        yield
+    finally:
+        _cores_per_thread.reset(token)
 
 
 def threads_for(nbytes: int) -> int:
     if nbytes < 2 * BYTES_PER_THREAD:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(nbytes // BYTES_PER_THREAD, cores or 1, _MOST_THREADS)
+    return min(
+        nbytes // BYTES_PER_THREAD, (cores or 1) // _cores_per_thread.get() or 1, _MOST_THREADS
+    )
 
 
 def run_all(tasks: Sequence[Callable[[], _T]], threads: int) -> list[_T]:
