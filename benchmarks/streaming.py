@@ -38,21 +38,17 @@ def inference(gpu: jplace.Place, weights: gpt2.Weights) -> None:
     by_hand = functools.partial(gpt2_by_hand.next_logits, after_step=jax.block_until_ready)
     for count, of_jit, of_loop in ((256, 1.3, 1.05), (1, None, 1)):
         args = TOKENS[:count], np.int32(count - 1)
-        with (
-            jplace.offload(gpt2.next_logits, gpu, budget=BUDGET) as streamed,
-            jplace.offload(gpt2.next_logits, gpu, budget="1GiB") as fitting,
+        work, rounds = ("256 tokens", 36) if count > 1 else ("one token", 72)
+        jitted = waiting(jax.jit(gpt2.next_logits), resident, *args)
+        loop = waiting(by_hand, double_buffered, *args)
+        for name, budget, peer, theirs, target in (
+            (work, BUDGET, JIT, jitted, of_jit),
+            (work, BUDGET, "a double-buffered device_put loop", loop, of_loop),
+            (f"{work}, in a budget that fits", "1GiB", JIT, jitted, 1.1),
         ):
-            ours, jitted, loop, fits = interleave(
-                waiting(streamed, weights, *args),
-                waiting(jax.jit(gpt2.next_logits), resident, *args),
-                waiting(by_hand, double_buffered, *args),
-                waiting(fitting, weights, *args),
-                rounds=24 if count > 1 else 48,
-            )
-        work = "256 tokens" if count > 1 else "one token"
-        report(work, ours, JIT, jitted, at_most=of_jit, is_cost=True)
-        report(work, ours, "a double-buffered device_put loop", loop, at_most=of_loop)
-        report(f"{work}, in a budget that fits", fits, JIT, jitted, at_most=1.1)
+            with jplace.offload(gpt2.next_logits, gpu, budget=budget) as ours:
+                a, b = interleave(waiting(ours, weights, *args), theirs, rounds=rounds)
+            report(name, a, peer, b, at_most=target, is_cost=True)
 
 
 def first_call(gpu: jplace.Place, weights: gpt2.Weights) -> None:
@@ -133,7 +129,9 @@ if __name__ == "__main__":
     needs = {training: "optax", accelerate: "accelerate"}
     names = [name for name in sys.argv[1:] if not name.startswith("--")]
     for part in (inference, first_call, training, planning, accelerate):
+        if names and part.__name__ not in names:
+            continue
         if part in needs and not importlib.util.find_spec(needs[part]):
             print(f"{needs[part]} is not installed, so it is left out.", file=sys.stderr)
-        elif part.__name__ in names or not names:
+        else:
             part(place, seeded)

@@ -1,7 +1,7 @@
 """Pass 5: cuts the ordered nodes into steps, each of which fits the room when compiled."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from jplace._sizes import MIB
@@ -13,10 +13,11 @@ from jplace._streaming.reorder import Group
 # Gives segments their executables and temporaries, and loops and branches their bodies.
 Prepare: TypeAlias = Callable[[list[Step]], None]
 
-# A segment ends before the next product once it has this share of a tile in weights. Small
-# segments leave room for resident weights, and cuts at products recur in every layer.
+# A segment with this share of a tile in weights ends before a product, where little is handed on.
+# Small segments leave room for resident weights, and such cuts recur in every layer.
 _WEIGHTS_IN_A_SEGMENT = 1 / 3
 _MOST_WEIGHTS = 64 * MIB  # More would only make longer programs to compile.
+_MOST_WIDENING = 1.25
 _TILES_IN_A_SEGMENT = 2.5
 
 
@@ -76,7 +77,10 @@ def _starts(groups: list[Group], last_read: dict[Value, int], limits: Limits) ->
                 not limits.is_whole
                 and nodes[-1].op.name in ops.PRODUCTS
                 and any(value.is_on_host for value in new)
-                and _can_end(inputs, made, most_weights)
+                and cost_of(value for value in inputs if value.is_on_host) >= most_weights
+                and _is_narrow(
+                    inputs, (x for x in inputs | made if last_read.get(x, 0) >= position)
+                )
             )
             if runs is Runs.AS_CONTROL:
                 yield from range(position, stop)
@@ -86,11 +90,10 @@ def _starts(groups: list[Group], last_read: dict[Value, int], limits: Limits) ->
             inputs, made, position, before = inputs | new, alive, stop, runs
 
 
-def _can_end(inputs: set[Value], alive: set[Value], most_weights: float) -> bool:
-    """With its share of weights, and at a narrow point, such as between two residual blocks."""
-    weights = cost_of(value for value in inputs if value.is_on_host)
-    is_narrow = cost_of(alive) <= max(1.1 * (cost_of(inputs) - weights), weights / 16)
-    return weights >= most_weights and is_narrow
+def _is_narrow(inputs: set[Value], held: Iterable[Value]) -> bool:
+    """Whether a segment would hand on no more than it was given, as a residual block does."""
+    given, passed = (cost_of(x for x in each if not x.is_on_host) for each in (inputs, held))
+    return passed <= _MOST_WIDENING * given
 
 
 def _step(graph: Graph, nodes: list[Node], is_read_later: Callable[[Value], bool]) -> Step:

@@ -126,7 +126,7 @@ class Runner:
         if is_first:
             self._mover.keep_only((value, run.on_host(value)) for value in program.residents)
         self._last, self._mover.may_pin_weights = program, True
-        with contextlib.nullcontext() if self._mover.has_bus else parallel.on_half_the_cores():
+        with contextlib.nullcontext() if self._mover.has_bus else parallel.beside_kernels():
             found = run.results()
         self._mover.release_changeable()
         return self._handed_back(program, trace, found, donated)
