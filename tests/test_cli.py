@@ -200,7 +200,7 @@ def test_run_explains_a_lack_of_memory(write):
 
 def test_demo():
     text = command("demo").stdout
-    assert text.count("\nok ") + text.startswith("ok ") == 6 and "FAILED" not in text
+    assert text.count("\nok ") + text.startswith("ok ") == 7 and "FAILED" not in text
 
 
 def test_bench(capsys):

@@ -290,6 +290,7 @@ def test_the_ways_out_fit_the_case(gpu):
         jplace.put(floats(KIB), gpu)
     ways = notes(caught.value).partition("Ways out")[2]
     assert "'gpu_pinned'" in ways and "OffloadStore('gpu:0'" in ways and "fraction" not in ways
+    assert "jplace.offload(fn, 'gpu:0')" in ways.splitlines()[1]
     assert ("free: put(tree, 'gpu:" in ways) == (jplace.device_count() > 1)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jplace
+from tests.cuda_standin import controls
 from tests.support import ROOT, library, run, script
 
 
@@ -14,21 +15,24 @@ def example(name, *args, **options):
     return run(ROOT / "examples" / f"{name}.py", *args, **options)
 
 
-@pytest.fixture(scope="module")
-def _gpt2():
+def download(repository):
     pytest.importorskip("tokenizers")
     pytest.importorskip("huggingface_hub")
-    fetch = """
-import sys
+    fetch = f"""
 from huggingface_hub import hf_hub_download
 try:
     for name in ("tokenizer.json", "model.safetensors"):
-        hf_hub_download("openai-community/gpt2", name)
+        hf_hub_download("{repository}", name)
 except Exception as error:
-    print(f"GPT-2 cannot be downloaded: {error}")
+    print(f"{repository} cannot be downloaded: {{error}}")
 """
     if problem := run("-c", fetch).stdout:
         pytest.skip(problem)
+
+
+@pytest.fixture(scope="module")
+def _gpt2():
+    download("openai-community/gpt2")
 
 
 @pytest.mark.download
@@ -84,7 +88,39 @@ def test_gpt2_offload():
     assert text.startswith(
         "The capital of France is the capital of the French Republic, and the capital of the\n"
     )
-    assert float(re.search(r"peak_resident_bytes +([\d.]+) MiB", text)[1]) <= 128
+    assert float(re.search(r"\n *([\d.]+) MiB +128.0 MiB", text)[1]) <= 128
+    assert text.startswith(example("gpt2_offload", *flags, "--resident").stdout)
+
+
+once = pytest.mark.skipif(
+    controls.ACTIVE, reason="runs on a virtual GPU, so the stand-in adds nothing"
+)
+
+
+@once
+@pytest.mark.download
+@pytest.mark.usefixtures("_gpt2")
+def test_ten_adamw_steps_of_gpt2_match_jits():
+    library("optax")
+
+    def losses(flag):
+        text = example("gpt2_finetune", "--jplace_virtual_gpus=1", "--length=32", flag).stdout
+        return [float(line.split()[-1]) for line in text.splitlines()]
+
+    assert len(found := losses("--budget=128MiB")) == 10
+    np.testing.assert_allclose(found, losses("--resident"), rtol=0, atol=1e-4)
+
+
+@once
+@pytest.mark.download
+def test_smollm_chats_under_a_quarter_of_its_size():
+    library("flax.nnx")
+    download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    flags = "--jplace_virtual_gpus=1", "--tokens=12", "--context=128"
+    flags += "--message=What is the capital of Peru?", "--message=And of Chile?"
+    text = example("smollm_chat", *flags, "--budget=64MiB").stdout
+    assert "Lima" in text and "Santiago" in text
+    assert text == example("smollm_chat", *flags, "--resident").stdout
 
 
 def test_pipeline(tmp_path):
@@ -144,7 +180,7 @@ PAGES = [
 def test_the_code_in_the_docs_runs(page, tmp_path):
     """A page's blocks run as one program; a line that ends in `# -> text` must print that."""
     source = "\n".join(python_blocks(page))
-    for name in re.findall(r"^(?:import|from) (orbax|flax|grain)", source, re.MULTILINE):
+    for name in re.findall(r"^(?:import|from) (orbax|flax|grain|optax)", source, re.MULTILINE):
         library({"orbax": "orbax.checkpoint", "flax": "flax.nnx"}.get(name, name))
     (tmp_path / "page.py").write_text(source)
     printed = run("page.py", cwd=tmp_path).stdout.splitlines()

@@ -11,6 +11,7 @@ import numpy as np
 import jplace
 from jplace._memory.ledger import describe
 from jplace._runtime import diagnosis
+from jplace._sizes import format_bytes
 
 
 def main() -> int:
@@ -34,6 +35,15 @@ def main() -> int:
 
     def close(result: jax.Array) -> bool:
         return bool(np.allclose(jplace.to_numpy(result), expected, atol=1e-4))
+
+    def model(weights: list[np.ndarray], x: jax.Array) -> jax.Array:
+        return layer(weights[1], layer(weights[0], x))
+
+    with jplace.offload(model, first, budget="1MiB") as offloaded:
+        rows = jplace.to_numpy(offloaded([w0, w1], x[:8]))
+        peak = offloaded.plan([w0, w1], x[:8]).peak_bytes
+    what = f"offloaded a model of 2 MiB, which took {format_bytes(peak)} of {describe(first)}"
+    check(what, np.allclose(rows, expected[:8], atol=1e-4) and peak < w0.nbytes)
 
     buffer = w0.copy()
     weights = jplace.put(buffer, first)

@@ -83,6 +83,11 @@ def _likely_place(error: BaseException, everywhere: tuple[PlaceReport, ...]) -> 
 def _ways_out(full: PlaceReport, everywhere: tuple[PlaceReport, ...], nbytes: int) -> Iterator[str]:
     place, total = full.place, full.usage.total
     needed = full.stats.in_use_bytes + nbytes
+    if is_accelerator(place):
+        yield (
+            "Leave the weights on the host, and write "
+            f"jplace.offload(fn, '{place}') in place of jax.jit(fn). It takes a training step too."
+        )
     if idle := sum(store.idle_bytes for store in list(ledger.account_of(place).stores)):
         yield f"Offload stores keep {format_bytes(idle)} idle on {place}: call store.evict()."
     if full.stats.in_use_bytes:
@@ -120,6 +125,6 @@ def _ways_out(full: PlaceReport, everywhere: tuple[PlaceReport, ...], nbytes: in
     if place.type is AllocationType.GPU and pinned in roomy:
         yield f"Keep what is seldom used, such as optimizer state, pinned: put(tree, '{pinned}')."
     if is_accelerator(place):
-        yield f"Stream weights through OffloadStore('{place}', budget=...), a few layers at a time."
+        yield f"Or stream layers by hand, through OffloadStore('{place}', budget=...)."
     else:
-        yield "Leave weights on disk: an OffloadStore keeps read-only memory maps mapped."
+        yield "Leave weights on disk: jplace.offload reads what open_safetensors maps as needed."
