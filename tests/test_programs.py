@@ -107,7 +107,8 @@ def test_ten_adamw_steps_of_gpt2_match_jits():
         text = example("gpt2_finetune", "--jplace_virtual_gpus=1", "--length=32", flag).stdout
         return [float(line.split()[-1]) for line in text.splitlines()]
 
-    assert len(found := losses("--budget=128MiB")) == 10
+    found = losses("--budget=128MiB")
+    assert len(found) == 10
     np.testing.assert_allclose(found, losses("--resident"), rtol=0, atol=1e-4)
 
 

@@ -152,6 +152,8 @@ class _Tiler:
         depth = 1 + max(map(pieces.depth, node.inputs), default=0)
         if not (
             node.op.name in ops.CHEAP
+            and node.outputs[0].nbytes
+            > self._limits.tile  # Users would ask for all of a small one.
             and depth <= _MOST_DEFERRED_DEPTH
             and all(map(pieces.has_any_box, large))
             and self._overwritten.isdisjoint(node.inputs)
@@ -168,8 +170,11 @@ class _Tiler:
                 cuts[each.output] |= {step * each.output_scale for step in steps}
                 outermost = each.output if grain.outermost == axis else outermost
         covered = {each.output for each in rule.dimensions if each.size > 1}
-        if any(n > 1 and axis not in covered for axis, n in enumerate(node.outputs[0].shape)):
-            # A user might cut an axis that this cannot, and so ask for all of it each time.
+        lacks_an_axis = any(
+            n > 1 and at not in covered for at, n in enumerate(node.outputs[0].shape)
+        )
+        if lacks_an_axis or any(x.nbytes > node.outputs[0].nbytes for x in large):
+            # A box that is small for a user might take a large one of an operand.
             own = grids.choose(rule.dimensions, operands, self._limits.tile)
             for each, ranges in zip(rule.dimensions, own, strict=True):
                 cuts[each.output or 0] |= {start * each.output_scale for start, _ in ranges}
