@@ -35,10 +35,11 @@ def overlap() -> None:
         return [w - g / 64 for w, g in zip(weights, gradients, strict=True)]
 
     read_only = [np.frombuffer(w.tobytes(), w.dtype).reshape(w.shape) for w in writable]
-    for work, function, weights in (
-        ("a forward pass", forward, read_only),
-        ("the same from writable NumPy weights", forward, writable),
-        ("a training step", descend, writable),
+    for work, function, weights, target in (
+        ("a forward pass", forward, read_only, 1.25),
+        ("the same from writable NumPy weights", forward, writable, 1.25),
+        # Its first half waits for the bus, and its second for the kernels.
+        ("a training step", descend, writable, None),
     ):
         with jplace.offload(function, gpu, budget=LAYERS // 4 * writable[0].nbytes) as offloaded:
             call = functools.partial(offloaded, weights, x)
@@ -57,7 +58,8 @@ def overlap() -> None:
                 rounds=3,
                 self_timed=True,
             )
-        report(work, both, "the slower part alone", list(map(max, copies, kernels)), at_most=1.25)
+        slower = list(map(max, copies, kernels))
+        report(work, both, "the slower part alone", slower, at_most=target, is_cost=True)
 
 
 def peak_share(work: str, share: float, *, is_full_size: bool = False) -> float:

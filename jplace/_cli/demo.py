@@ -36,7 +36,7 @@ def main() -> int:
     def close(result: jax.Array) -> bool:
         return bool(np.allclose(jplace.to_numpy(result), expected, atol=1e-4))
 
-    def model(weights: list[np.ndarray], x: jax.Array) -> jax.Array:
+    def model(weights: list[np.ndarray], x: jax.Array) -> object:
         return layer(weights[1], layer(weights[0], x))
 
     with jplace.offload(model, first, budget="1MiB") as offloaded:

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from jplace._runtime import devices
 from jplace._streaming.allocator import rounded
 from jplace._streaming.graph import Home, Value, is_key, stored_type
 from jplace._streaming.program import Step
@@ -19,12 +20,22 @@ _MOST_THREADS = 8
 
 
 class Executable:
-    def __init__(self, compiled: Any, donated_bytes: int) -> None:
-        self.run = compiled
+    def __init__(self, compiled: Any, jitted: Any, donated_bytes: int) -> None:
+        self._compiled, self._jitted = compiled, jitted
         memory = compiled.memory_analysis()
         # An output that XLA could not lay over its donor takes new memory.
         unshared = max(0, donated_bytes - memory.alias_size_in_bytes)
         self.temporary_bytes = rounded(memory.temp_size_in_bytes) + unshared
+
+    def run(self, *arrays: Any) -> Any:
+        try:
+            return self._compiled(*arrays)
+        except ValueError as error:
+            if "input layouts" not in str(error):
+                raise
+        # An array on the place has a layout of its own, as 4-bit ones do on JAX 0.10.
+        self._compiled = self._jitted
+        return self._jitted(*arrays)
 
 
 class Compiler:
@@ -32,6 +43,9 @@ class Compiler:
 
     def __init__(self, sharding: jax.sharding.Sharding) -> None:
         self._sharding = sharding
+        # A GPU's compiler tunes kernels on the card, with its memory, and must time them alone.
+        is_cpu = all(map(devices.lives_in_host_memory, sharding.device_set))
+        self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_cpu else 1
         self._known: weakref.WeakValueDictionary[Hashable, Executable]
         self._known = weakref.WeakValueDictionary()
 
@@ -42,35 +56,35 @@ class Compiler:
             sharing[key].append(step)
         found = {key: self._known.get(key) for key in sharing}
         missing = [key for key, executable in found.items() if executable is None]
+        jitted = {key: self._jitted(sharing[key][0]) for key in missing}
         # Lowering needs the GIL and this thread's settings. XLA's part needs neither.
-        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS), "jplace-compile")
+        pool = ThreadPoolExecutor(self._threads, "jplace-compile")
         try:
-            futures = [
-                pool.submit(self._lowered(sharing[key][0]).compile)
+            futures = {
+                key: pool.submit(jitted[key].lower(*self._types(sharing[key][0])).compile)
                 for key in progress.track("Lowering", missing)
-            ]
-            for key, future in progress.track(
-                "Compiling", list(zip(missing, futures, strict=True))
-            ):
+            }
+            for key in progress.track("Compiling", missing):
                 donated_bytes = sum(value.nbytes for value in sharing[key][0].donated)
-                found[key] = self._known[key] = Executable(future.result(), donated_bytes)
+                executable = Executable(futures[key].result(), jitted[key], donated_bytes)
+                found[key] = self._known[key] = executable
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        for key, executable in found.items():
-            assert executable is not None
+        for key, each in found.items():
+            assert each is not None
             for step in sharing[key]:
-                step.executable = executable
-                step.temporary_bytes = step.allocator.padded(executable.temporary_bytes)
+                step.executable = each
+                step.temporary_bytes = step.allocator.padded(each.temporary_bytes)
 
-    def _lowered(self, step: Step) -> Any:
-        types = [stored_type(value.shape, value.dtype) for value in step.inputs]
+    def _jitted(self, step: Step) -> Any:
         donated = [step.inputs.index(value) for value in step.donated.values()]
-        jitted = jax.jit(
+        return jax.jit(
             _function(step), out_shardings=self._sharding, donate_argnums=donated, keep_unused=True
         )
-        return jitted.lower(
-            *(jax.ShapeDtypeStruct(*each, sharding=self._sharding) for each in types)
-        )
+
+    def _types(self, step: Step) -> list[jax.ShapeDtypeStruct]:
+        types = (stored_type(value.shape, value.dtype) for value in step.inputs)
+        return [jax.ShapeDtypeStruct(*each, sharding=self._sharding) for each in types]
 
 
 def _function(step: Step) -> Any:

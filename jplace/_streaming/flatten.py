@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jplace._runtime import jaxprs
-from jplace._streaming import boxes, control, ops
+from jplace._streaming import boxes, control, ops, supported
 from jplace._streaming.boxes import Box
 from jplace._streaming.control import Cell, Operand
 from jplace._streaming.graph import Graph, Home, Limits, Op, Result, Value
@@ -62,7 +62,7 @@ class Flattener(ops.Builder):
 
         outer = self.stack
         for eqn in jaxpr.eqns:
-            self.stack = eqn.source_info.traceback or outer
+            self.stack = supported.stacks_of(eqn, outer)
             outputs = self._equation(eqn, list(map(read, eqn.invars)))
             known.update(zip(eqn.outvars, outputs, strict=True))
         self.stack = outer

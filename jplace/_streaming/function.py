@@ -1,8 +1,10 @@
 """`offload`, and the function that it returns."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
+import logging
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,6 +18,7 @@ from jplace._errors import (
     OutOfMemoryError,
     PlaceError,
     SettingsError,
+    annotate,
     require_callable,
 )
 from jplace._memory import ledger, oom, stats
@@ -39,6 +42,7 @@ _T = TypeVar("_T")
 _MOST_TRACES = 32
 _MOST_PLANS_OF_A_TRACE = 4
 _DEFAULT_SHARE = 0.9
+_FLOATS_BEFORE_A_HINT = 3
 
 
 def offload(
@@ -91,13 +95,14 @@ class Offloaded:
         require_callable(fn)
         self._donation = arguments.donation_of(fn, donate_argnums)
         self._budget = None if budget is None else parse_size(budget, "budget")
-        self._place = None if place is None else _computing(as_place(place))
+        self._place = None if place is None else _computing(_named(place))
         functools.update_wrapper(self, fn, updated=())
         self._function = fn
         self._name: str = getattr(fn, "__name__", None) or type(fn).__name__
         self._lock = threading.RLock()
         self._traces: dict[Hashable, _Traced] = {}
         self._parts: tuple[Runner, Compiler] | None = None
+        self._floats: dict[int, set[str]] = collections.defaultdict(set)  # By leaf.
         self._is_closed = False
 
     def __repr__(self) -> str:
@@ -194,12 +199,22 @@ class Offloaded:
             runner, _ = self._start()
 
             def make() -> _Traced:
+                self._note_floats(call)
                 function = self._function if callee is None else None
                 found = trace(function, self._name, call, call.donated(*self._donation))
                 return _Traced(found, results.replaced_by_small(found.outputs, self._budget or 0))
 
             key = call.key, thread_state.behaviour()
             yield call, _cached(self._traces, key, make, _MOST_TRACES), runner
+
+    def _note_floats(self, call: Arguments) -> None:
+        """`jit` would trace a Python float, such as a learning rate, so users expect that."""
+        for position, leaf in enumerate(call.leaves):
+            if type(leaf) is float and len(seen := self._floats[position]) < _FLOATS_BEFORE_A_HINT:
+                seen.add(repr(leaf))
+                if len(seen) == _FLOATS_BEFORE_A_HINT:
+                    hint = "%s compiles anew for each value of %s. Pass it as np.float32(...)."
+                    logging.getLogger("jplace").warning(hint, self, call.name_of(position))
 
     def _start(self) -> tuple[Runner, Compiler]:
         if self._parts is None:
@@ -238,6 +253,14 @@ class Offloaded:
             )
             oom.explain(error, self._place, program.peak_bytes)
             raise error
+
+
+def _named(place: PlaceLike) -> Place:
+    try:
+        return as_place(place)
+    except PlaceError as error:
+        annotate(error, "offload takes the place second, and its budget by name: budget='4GiB'.")
+        raise
 
 
 def _computing(place: Place) -> Place:

@@ -116,7 +116,9 @@ class Node(NamedTuple):
     op: Op
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    stack: Stack | None = None  # The calls that made it, for the user's line.
+    stack: tuple[
+        Stack, ...
+    ] = ()  # For the user's line: its own, then those of the calls around it.
     remat: int = 0  # The recomputation of `jax.checkpoint` that it is part of, if not 0.
     is_tile: bool = False
 

@@ -1,7 +1,7 @@
 """Host arrays during a call, and the copies that are kept of those that cannot change."""
 
 import weakref
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -117,6 +117,9 @@ class HostArray:
             extra = _trailing_axes(array, step.shape)
             known[step] = array.reshape((*step.shape, *extra))
         return known[step]
+
+
+Array: TypeAlias = jax.Array | HostArray  # A JAX array here is on the place.
 
 
 def _trailing_axes(array: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:

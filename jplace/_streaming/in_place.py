@@ -82,6 +82,8 @@ def _overwritable(node: Node, output: Value, limits: Limits) -> list[Value]:
         return [value for value in found if node.inputs.count(value) == 1]
     if ops.updated_box(node) is not None:  # Its part can be written tile by tile.
         return list(node.inputs[:1])
+    if node.op.name in ops.ELEMENTWISE:  # And so can this.
+        return found
     # It will not be tiled, so its other operands must fit whole.
     return [x for x in found if all(y is x or y.cost <= limits.tile for y in node.inputs)]
 

@@ -17,32 +17,7 @@ from jplace._streaming.rules import Dimension, Rule
 _Mode = lax.GatherScatterMode
 
 
-def as_gather_or_scatter(to: ops.Builder, node: Node) -> Node:
-    """Rewrites a dynamic slice or update, so that one set of rules serves. Others stay."""
-    if node.op.name not in ("dynamic_slice", "dynamic_update_slice"):
-        return node
-    operand, rank = node.inputs[0], len(node.inputs[0].shape)
-    is_slice = node.op.name == "dynamic_slice"
-    sizes = (node.outputs[0] if is_slice else node.inputs[1]).shape
-    moving = tuple(axis for axis in range(rank) if sizes[axis] < operand.shape[axis])
-    starts = [node.inputs[-rank:][axis] for axis in moving]
-    if not starts:
-        return node._replace(op=ops.COPY, inputs=(node.inputs[0 if is_slice else 1],))
-    indices, axes = to.stacked(starts), tuple(range(rank))
-    if is_slice:
-        numbers: Any = lax.GatherDimensionNumbers(axes, (), moving)
-        params: dict[str, Any] = {"slice_sizes": sizes, "fill_value": None}
-        inputs: tuple[Value, ...] = operand, indices
-    else:
-        numbers = lax.ScatterDimensionNumbers(axes, (), moving)
-        params = {"update_jaxpr": None, "update_consts": ()}
-        inputs = operand, indices, node.inputs[1]
-    params |= {"dimension_numbers": numbers, "mode": _Mode.CLIP}
-    name = "gather" if is_slice else "scatter"
-    return node._replace(op=_indexing_op(name, params), inputs=inputs)
-
-
-def _indexing_op(name: str, params: dict[str, Any]) -> Op:
+def op_for(name: str, params: dict[str, Any]) -> Op:
     numbers, mode = params["dimension_numbers"], params["mode"]
     if name == "gather":
         return ops.function_op(name, _gather, numbers, params["slice_sizes"], mode, None, **params)

@@ -37,7 +37,7 @@ REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 SCATTERS = frozenset(
     ("scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max")
 )
-PRODUCTS = frozenset(("dot_general", "conv_general_dilated"))
+PRODUCTS = frozenset(("dot_general", "ragged_dot_general", "conv_general_dilated"))
 UPDATES = SCATTERS | {"dynamic_update_slice"}
 # These cost no more than reading their operands, so they may be moved, or done twice.
 CHEAP = (
@@ -69,6 +69,11 @@ def host_op(name: str, function: Callable[..., np.ndarray]) -> Op:
     return Op(name, lambda *inputs: [function(*inputs)], None, {}, Runs.ON_HOST)
 
 
+def _update(array: Any, part: Any, *starts: Any) -> Any:
+    return lax.dynamic_update_slice(array, part, starts, allow_negative_indices=False)
+
+
+UPDATE = function_op("dynamic_update_slice", _update)
 COPY = function_op("copy", jnp.copy)
 SELECT = function_op("select_n", lax.select)
 
@@ -82,7 +87,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self.stack: Stack | None = None
+        self.stack: tuple[Stack, ...] = ()
         self.remat = 0
         self.is_tile = False
         self._views: dict[Hashable, Value] = {}
@@ -152,8 +157,7 @@ class Builder:
         return self.one(COPY, [value], value.shape)
 
     def updated(self, value: Value, part: Value, box: Box) -> Value:
-        op = function_op("dynamic_update_slice", _update)
-        return self.one(op, [value, part, *starts_of(box)], value.shape)
+        return self.one(UPDATE, [value, part, *starts_of(box)], value.shape)
 
 
 def starts_of(box: Box) -> list[Value]:
@@ -184,10 +188,6 @@ def broadcast(shape: Shape, axes: tuple[int, ...], array: Any) -> Any:
 
 def _window(shape: Shape, array: Any, *starts: Any) -> Any:
     return lax.dynamic_slice(array, starts, shape, allow_negative_indices=False)
-
-
-def _update(array: Any, part: Any, *starts: Any) -> Any:
-    return lax.dynamic_update_slice(array, part, starts, allow_negative_indices=False)
 
 
 def _reshape(shape: Shape, array: Any) -> Any:

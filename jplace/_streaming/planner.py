@@ -78,7 +78,7 @@ class Planner:
         way_out = f"A budget of {enough!r} would do. Or make" if enough else "Make"
         raise OutOfMemoryError(
             f"{name} does not fit a budget of {format_bytes(budget)}: {cause}. {way_out} those "
-            "arrays smaller, as with a smaller batch."
+            "arrays smaller."
         )
 
     def _enough(self, trace: Trace, placement: Placement, needed: int) -> str | None:

@@ -23,7 +23,10 @@ def reorder(graph: Graph) -> list[Group]:
     nodes = graph.nodes
     made_at = {value: n for n, node in enumerate(nodes) for value in node.outputs}
     movable = _movable(graph)
-    times = _latest(nodes, made_at, _own_times(graph, made_at, movable))
+    earliest = _Earliest(graph, made_at)
+    for n, node in enumerate(nodes):
+        earliest.visit(n, node, movable[n])
+    times = _latest(nodes, made_at, earliest.times)
     order = sorted(range(len(nodes)), key=times.__getitem__)  # Ties keep the order of the trace.
     groups = [[nodes[n] for n in group] for _, group in itertools.groupby(order, times.__getitem__)]
     return _with_repeats(groups, _repeatable(graph, movable))
@@ -37,9 +40,7 @@ def _movable(graph: Graph) -> list[bool]:
         and not node.op.has_effects
         and in_place.isdisjoint(values := (*node.inputs, *node.outputs))
         and (
-            node.op.name in ops.CHEAP
-            or node.op.name in ops.REDUCTIONS
-            or node.op.name == "combine"
+            _is_cheap(node)
             or all(value.nbytes <= _TINY for value in values)
             or (node.is_tile and _is_led_by_a_computed_tile(node))
         )
@@ -49,61 +50,71 @@ def _movable(graph: Graph) -> list[bool]:
 
 def _is_led_by_a_computed_tile(node: Node) -> bool:
     """Such as a product with a tile of attention scores, which should not wait for the others."""
-    largest = max(node.inputs, key=lambda value: value.nbytes)
+    largest = _largest_input(node)
     return largest.home is Home.TEMPORARY and largest.nbytes >= node.outputs[0].nbytes
 
 
-def _own_times(graph: Graph, made_at: dict[Value, int], movable: list[bool]) -> list[_Time | None]:
-    """None for the nodes that run when their users need them."""
-    nodes, returned = graph.nodes, {value.root for value in graph.result_values()}
-    users = collections.Counter(value for node in nodes for value in set(node.inputs))
-    users.update(returned)
-    remat_starts: dict[int, int] = {0: -1}
-    ready: list[int] = []  # The last costly node that each depends on.
-    ranks: dict[Value, int] = {}  # Equal for what is computed from one array, tile by tile.
-    computed: set[Value] = set()  # What is more than a cheap function of the inputs.
-    times: list[_Time | None] = []
-    for n, node in enumerate(nodes):
-        makers = [made_at[value.root] for value in node.inputs if value.root in made_at]
-        is_costly = node.op.name not in ops.CHEAP and node.op.name not in ops.REDUCTIONS
-        is_costly = is_costly and node.is_tile and node.op.name != "combine"
-        if not movable[n] or (is_costly and not _follows(node, computed)):
-            ready.append(n)
-            times.append((n, -1))
-            ranks.update(dict.fromkeys(node.outputs, n))
-            computed.update(node.outputs)
-            continue
-        ready.append(max([remat_starts.setdefault(node.remat, n), *(ready[m] for m in makers)]))
-        size = max(_elements(value) for value in (*node.inputs, *node.outputs))
+class _Earliest:
+    """Visits the nodes in order, and gives each its `times`: None if it should wait for a user."""
+
+    def __init__(self, graph: Graph, made_at: dict[Value, int]) -> None:
+        self.times: list[_Time | None] = []
+        self._made_at, self._count = made_at, len(graph.nodes)
+        self._returned = {value.root for value in graph.result_values()}
+        self._users = collections.Counter(x for node in graph.nodes for x in set(node.inputs))
+        self._users.update(self._returned)
+        self._ready: list[int] = []  # The last costly node that each depends on.
+        self._remat_starts = {0: -1}  # A recomputation must not move back to the forward pass.
+        self._ranks: dict[Value, int] = {}  # Equal for all that is computed from one tile.
+        self._computed: set[Value] = set()  # What is more than a cheap function of the inputs.
+        self._held: dict[Value, int] = {}  # Its bytes or, if it waits, those that wait only for it.
+
+    def visit(self, n: int, node: Node, is_movable: bool) -> None:
+        is_costly = node.is_tile and not _is_cheap(node)
+        if not is_movable or (is_costly and _largest_input(node) not in self._computed):
+            self._ready.append(n)
+            self.times.append((n, -1))
+            self._ranks.update(dict.fromkeys(node.outputs, n))
+            self._computed.update(node.outputs)
+            self._held.update((value, value.nbytes) for value in node.outputs)
+            return
+        makers = (self._made_at[x.root] for x in node.inputs if x.root in self._made_at)
+        start = self._remat_starts.setdefault(node.remat, n)
+        self._ready.append(max([start, *(self._ready[maker] for maker in makers)]))
+        time = self._ready[n], self._rank(node)
+        dying_bytes = sum(self._held.get(x, 0) for x in set(node.inputs) if self._users[x] == 1)
+        is_early = is_costly or self._frees_memory(node, dying_bytes)
+        self.times.append(time if is_early else None)
+        self._held.update((x, x.nbytes if is_early else dying_bytes) for x in node.outputs)
+        if not self._computed.isdisjoint(node.inputs):
+            self._computed.update(node.outputs)
+
+    def _rank(self, node: Node) -> int:
+        """Keeps the work on one tile together, among the nodes that are ready at once."""
         for value in node.inputs:
-            if value.root not in made_at and value.shape:
-                ranks.setdefault(value, len(nodes) + len(ranks))
-        inherited = [ranks[x] for x in node.inputs if x in ranks and _elements(x) == size]
-        if inherited:
-            ranks.update(dict.fromkeys(node.outputs, min(inherited)))
-        dying = [
-            value
-            for value in set(node.inputs)
-            if users[value] == 1 and value in made_at and times[made_at[value]] is not None
-        ]
-        frees_memory = (
-            is_costly
-            or not returned.isdisjoint(node.outputs)
-            or sum(x.nbytes for x in dying) > sum(x.nbytes for x in node.outputs)
-            or (_shrinks(node) and not computed.isdisjoint(node.inputs))
-        )
-        if not computed.isdisjoint(node.inputs):
-            computed.update(node.outputs)
-        times.append((ready[n], min(inherited, default=2 * len(nodes))) if frees_memory else None)
-    return times
+            if value.root not in self._made_at and value.shape:
+                self._ranks.setdefault(value, self._count + len(self._ranks))
+        size = max(map(_elements, (*node.inputs, *node.outputs)))
+        found = [self._ranks[x] for x in node.inputs if x in self._ranks and _elements(x) == size]
+        if found:
+            self._ranks.update(dict.fromkeys(node.outputs, min(found)))
+        return min(found, default=2 * self._count)
+
+    def _frees_memory(self, node: Node, dying_bytes: int) -> bool:
+        if not self._returned.isdisjoint(node.outputs):
+            return True
+        shrinks = node.op.name in ops.REDUCTIONS or (node.is_tile and node.op.name == "window")
+        if shrinks and not self._computed.isdisjoint(node.inputs):
+            return True
+        return dying_bytes > sum(value.nbytes for value in node.outputs)
 
 
-def _follows(node: Node, computed: set[Value]) -> bool:
-    return max(node.inputs, key=lambda value: value.nbytes) in computed
+def _is_cheap(node: Node) -> bool:
+    return node.op.name in ops.CHEAP or node.op.name in ops.REDUCTIONS or node.op.name == "combine"
 
 
-def _shrinks(node: Node) -> bool:
-    return node.op.name in ops.REDUCTIONS or (node.is_tile and node.op.name == "window")
+def _largest_input(node: Node) -> Value:
+    return max(node.inputs, key=lambda value: value.nbytes)
 
 
 def _elements(value: Value) -> int:

@@ -164,6 +164,27 @@ def _dot(node: Node) -> Rule:
     return Rule(found, combine=add)
 
 
+def _ragged_dot(node: Node) -> Rule:
+    """Along the axes that have nothing to do with the groups."""
+    numbers, shape = node.op.params["ragged_dot_dimension_numbers"], node.outputs[0].shape
+    (contracted, batch), (ragged,) = numbers.dot_dimension_numbers, numbers.lhs_ragged_dimensions
+    sums_groups = ragged in contracted[0]
+    grouped = (), numbers.rhs_group_dimensions
+    free = [
+        (side, axis)
+        for side, value in enumerate(node.inputs[:2])
+        for axis in range(len(value.shape))
+        if axis not in (*contracted[side], *batch[side], *grouped[side])
+    ]
+    numbered = enumerate(free, len(shape) - len(free))
+    found = [
+        Dimension(shape[n], {side: axis}, n) for n, (side, axis) in numbered if side or sums_groups
+    ]
+    for left, right in () if sums_groups else zip(*contracted, strict=True):
+        found.append(Dimension(node.inputs[0].shape[left], {0: left, 1: right}, None))
+    return Rule(found, combine=add)
+
+
 def _convolution(node: Node) -> Rule:
     """By example and by feature. Tiles of an image would have to overlap."""
     params, shape = node.op.params, node.outputs[0].shape
@@ -196,6 +217,7 @@ _RULES: dict[str, Callable[[Node], Rule]] = {
     "dot_general": _dot,
     "iota": _iota,
     "pad": _pad,
+    "ragged_dot_general": _ragged_dot,
     "reshape": _reshape,
     "rev": _except("dimensions"),
     "slice": _strided_slice,

@@ -4,23 +4,21 @@ Queued work keeps its inputs, so a step's memory is free only once the host has 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
-from jplace._streaming import boxes, buffers
+from jplace._streaming import boxes, buffers, loops
 from jplace._streaming.control import Kind, control_of
-from jplace._streaming.graph import Home, Reshape, Runs, Slice, Value, stored_type
-from jplace._streaming.host import HostArray, raw
+from jplace._streaming.graph import Home, Runs, Value, stored_type
+from jplace._streaming.host import Array, HostArray, raw
 from jplace._streaming.mover import Mover
 from jplace._streaming.place import all_residents
 from jplace._streaming.program import Program, Step
 from jplace._streaming.progress import Progress
 from jplace._transfer import parallel
-
-Array: TypeAlias = jax.Array | HostArray  # A JAX array here is on the place.
 
 
 @dataclasses.dataclass
@@ -196,35 +194,16 @@ class Run:
             self._on_device(value) if inner.home is Home.DEVICE else self.on_host(value)
             for value, inner in zip(node.inputs[control.first :], inside, strict=True)
         ]
+
+        def run(body: Program, inputs: list[Array]) -> list[Array]:
+            return Run(body, inputs, self._call).results()
+
         if control.kind is Kind.COND:
-            return Run(
-                step.bodies[int(self._numpy(node.inputs[0]))], operands, self._call
-            ).results()
-        (body,), sliced = step.bodies, control.constants + control.carried
-        constants, carry = operands[: control.constants], operands[control.constants : sliced]
-        stacks = [
-            buffers.aligned(*stored_type(value.shape, value.dtype))
-            for value in node.outputs[control.carried :]
-        ]
+            return run(step.bodies[int(self._numpy(node.inputs[0]))], operands)
+        once = functools.partial(run, step.bodies[0])
         if control.kind is Kind.WHILE:
-            goes_on: Any = self.on_host(node.inputs[0])
-            while goes_on.numpy().any():
-                *carry, goes_on = Run(body, [*constants, *carry], self._call).results()
+            outputs = loops.run_while(once, node, self.on_host(node.inputs[0]), operands)
         else:
-            for n in range(control.length)[:: -1 if control.reverse else 1]:
-                rows = [
-                    _row(array, value, n)
-                    for array, value in zip(operands[sliced:], node.inputs[sliced:], strict=True)
-                ]
-                outputs: list[Any] = Run(body, [*constants, *carry, *rows], self._call).results()
-                carry = outputs[: control.carried]
-                pairs = zip(stacks, outputs[control.carried :], strict=True)
-                parallel.copy_all([(stack[n, ...], row.numpy()) for stack, row in pairs])
-        self._mover.release(all_residents(body))
-        return [*carry, *map(HostArray, stacks)]
-
-
-def _row(array: Any, value: Value, n: int) -> HostArray:
-    path = Slice(boxes.along(value.shape, 0, n, n + 1)), Reshape(value.shape[1:])
-    row: HostArray = array.view(path)
-    return row
+            outputs = loops.run_scan(once, node, operands)
+        self._mover.release(all_residents(step.bodies[0]))
+        return outputs

@@ -15,12 +15,12 @@ from jplace._runtime import devices, thread_state
 from jplace._streaming import buffers
 from jplace._streaming.arguments import ArrayType
 from jplace._streaming.graph import Home, Value, is_key
-from jplace._streaming.host import Copies, HostArray, Memo, cannot_change, raw
+from jplace._streaming.host import Array, Copies, HostArray, Memo, cannot_change, raw
 from jplace._streaming.mover import Mover
 from jplace._streaming.planner import Placement, donors_of
 from jplace._streaming.program import Program
 from jplace._streaming.progress import Progress
-from jplace._streaming.run import Array, Call, Run
+from jplace._streaming.run import Call, Run
 from jplace._streaming.trace import Trace
 from jplace._transfer import parallel
 

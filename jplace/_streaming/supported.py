@@ -12,8 +12,14 @@ from jplace._runtime.frames import Stack
 _ONE_DEVICE = "but offload computes on one device"
 
 
-def line_of(stack: Stack | None) -> str | None:
-    line = origins.users_line(stack)
+def stacks_of(eqn: Any, around: tuple[Stack, ...]) -> tuple[Stack, ...]:
+    """An equation's own stack ends at the nearest `jit`, which may be a library's."""
+    return (eqn.source_info.traceback, *around) if eqn.source_info.traceback else around
+
+
+def line_of(stacks: tuple[Stack, ...]) -> str | None:
+    lines = list(filter(None, map(origins.users_line, stacks)))
+    line = min(lines, key=lambda line: not origins.is_users(line.file), default=None)
     return line and f"{origins.short_name(line.file)}:{line.number} in {line.function}"
 
 
@@ -25,7 +31,9 @@ def refuse_transformation(name: str) -> NoReturn:
     )
 
 
-def check(closed: Any, name: str, seen: set[int] | None = None) -> None:
+def check(
+    closed: Any, name: str, around: tuple[Stack, ...] = (), seen: set[int] | None = None
+) -> None:
     seen = set() if seen is None else seen
     if id(closed) in seen:
         return
@@ -40,10 +48,10 @@ def check(closed: Any, name: str, seen: set[int] | None = None) -> None:
         )
     for eqn in jaxpr.eqns:
         if (problem := _problem(eqn)) is not None:
-            where = line_of(eqn.source_info.traceback) or name
+            where = line_of(stacks_of(eqn, around)) or name
             raise UnsupportedError(f"{where} uses {eqn.primitive.name}, {problem}")
         for each in jaxprs.inner(eqn.params):
-            check(each, name, seen)
+            check(each, name, stacks_of(eqn, around), seen)
 
 
 def _problem(eqn: Any) -> str | None:

@@ -10,12 +10,11 @@ A large value then never exists whole on the device. It is one of:
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Sequence
 
-from jplace._streaming import boxes, control, grids, indexing, ops, rules
+from jplace._streaming import boxes, control, grids, indexing, ops, rewrites, rules
 from jplace._streaming.boxes import Box, Range
 from jplace._streaming.graph import (
     Graph,
@@ -66,8 +65,8 @@ class _Tiler:
             self._control(node)
         elif node.op.runs is Runs.ON_HOST:
             self.to.add(node.op, list(map(self._pieces.whole, node.inputs)), node.outputs)
-        elif ops.updated_box(node) and node.outputs[0].home is Home.DEVICE:
-            self._update_in_place(node)
+        elif self._overwrites_in_tiles(node):
+            self._overwrite(node)
         elif not (self._needs_tiles(node) and self._split(node)):
             self.to.is_tile = False
             self.to.add(node.op, list(map(self._pieces.whole, node.inputs)), node.outputs)
@@ -129,7 +128,7 @@ class _Tiler:
         """For the nodes that are tiled as others."""
         to = ops.Builder()
         to.stack, to.remat = node.stack, node.remat
-        if (simpler := indexing.as_gather_or_scatter(to, node)) is not node:
+        if (simpler := rewrites.as_gather_or_scatter(to, node)) is not node:
             to.nodes.append(simpler)
         elif node.op.name == "gather" and self._is_large(table := node.inputs[0]):
             if (source := self._pieces.before_casts(table)) is None or is_key(table.dtype):
@@ -141,7 +140,7 @@ class _Tiler:
                 rows = to.converted(rows, cast)
             indexing.refill(to, node, rows)
         elif node.op.name == "pad":
-            _pad_by_joining(to, node)
+            rewrites.pad_by_joining(to, node)
         for each in to.nodes:
             self.visit(each)
         return bool(to.nodes)
@@ -233,14 +232,31 @@ class _Tiler:
         outputs = [Value(shape, output.dtype) for output in node.outputs]
         return box, self.to.add(op, [*inputs, *extra], outputs)
 
-    def _update_in_place(self, node: Node) -> None:
-        (old, part, *_), (new,), outer = node.inputs, node.outputs, ops.updated_box(node)
-        assert outer is not None
-        tiles = self._boxes_of(part) if self._is_large(part) else [boxes.whole(part.shape)]
+    def _overwrites_in_tiles(self, node: Node) -> bool:
+        can = node.op.name in ops.ELEMENTWISE or ops.updated_box(node) is not None
+        if not can or (old := self._graph.overwrites.get(node.outputs[0])) is None:
+            return False
+        return any(self._is_large(value) for value in node.inputs if value is not old)
+
+    def _overwrite(self, node: Node) -> None:
+        """Updates an array on the place, such as a cache or a sum of gradients, tile by tile."""
+        (new,), outer = node.outputs, ops.updated_box(node)
+        first = old = self._graph.overwrites[new]
+        large = next(x for x in node.inputs if x is not first and self._is_large(x))
+        tiles = self._boxes_of(large if outer or large.shape == new.shape else new)
         for box in tiles:
+            if outer is not None:
+                part, place = self._pieces.take(large, box), boxes.absolute(box, outer)
+            else:
+                operands = [
+                    self.to.window(old, box)
+                    if x is first
+                    else self._pieces.take(x, _within(x, box))
+                    for x in node.inputs
+                ]
+                part, place = self.to.one(node.op, operands, boxes.shape_of(box), new.dtype), box
             version = new if box is tiles[-1] else Value(new.shape, new.dtype, new.home)
-            starts = ops.starts_of(boxes.absolute(box, outer))
-            self.to.add(node.op, [old, self._pieces.take(part, box), *starts], [version])
+            self.to.add(ops.UPDATE, [old, part, *ops.starts_of(place)], [version])
             self._graph.overwrites[version], old = old, version
 
     def _control(self, node: Node) -> None:
@@ -297,25 +313,13 @@ def _second(value: Value) -> Value:
     return Value(value.shape, value.dtype, Home.HOST, base=value.root, path=value.path)
 
 
+def _within(operand: Value, box: Box) -> Box:
+    """What an elementwise node needs of an operand, which may be a scalar or broadcast."""
+    return tuple(span if n > 1 else (0, 1) for n, span in zip(operand.shape, box, strict=False))
+
+
 def _box_of(operand: grids.Operand, ranges: Sequence[Range]) -> Box:
     box = list(boxes.whole(operand.value.shape))
     for n, (axis, scale) in operand.axes.items():
         box[axis] = ranges[n][0] * scale, ranges[n][1] * scale
     return tuple(box)
-
-
-def _pad_by_joining(to: ops.Builder, node: Node) -> None:
-    """The gradient of a slice. Adds nothing for padding that is negative or between elements."""
-    config = node.op.params["padding_config"]
-    if any(low < 0 or high < 0 or between for low, high, between in config):
-        return
-    value, fill = node.inputs
-    for axis, (low, high, _) in enumerate(config):
-        edge = functools.partial(_edge, to, fill, value, axis)
-        value = to.concatenate([*edge(low), value, *edge(high)], axis)
-    to.add(ops.COPY, [value], node.outputs)
-
-
-def _edge(to: ops.Builder, fill: Value, beside: Value, axis: int, length: int) -> list[Value]:
-    shape = (*beside.shape[:axis], int(length), *beside.shape[axis + 1 :])
-    return [to.spread(fill, shape)] if length else []

@@ -81,7 +81,7 @@ def trace(function: Any, name: str, call: Arguments, donated: list[bool]) -> Tra
     depth = getattr(_thread, "depth", 0)
     try:
         _thread.depth = depth + 1
-        found = _with_closure(function, call, donated)
+        found = _with_closure(function, name, call, donated)
     except Exception as error:
         if type(error).__name__ == "TraceContextError":
             annotate(error, "Pass an NNX module that the function changes as an argument.")
@@ -94,12 +94,12 @@ def trace(function: Any, name: str, call: Arguments, donated: list[bool]) -> Tra
     return found
 
 
-def _with_closure(function: Any, call: Arguments, donated: list[bool]) -> Trace:
+def _with_closure(function: Any, name: str, call: Arguments, donated: list[bool]) -> Trace:
     """With tracers for closed-over weights if the function allows that, else as `jit` would."""
     closure, failure = Closure(function), None
     if closure.weights:
         try:
-            found = _traced(closure.with_weights, closure.weights, call, donated)
+            found = _traced(closure.with_weights, closure.weights, name, call, donated)
         except Exception as error:  # It may hand a weight to NumPy.
             failure = error
         else:
@@ -107,7 +107,7 @@ def _with_closure(function: Any, call: Arguments, donated: list[bool]) -> Trace:
             if not (closure.was_changed() or supported.has_callbacks(found.jaxpr)):
                 return found
     try:
-        return _traced(lambda _: function, (), call, donated)
+        return _traced(lambda _: function, (), name, call, donated)
     except jax.errors.TracerArrayConversionError:
         if failure is None:
             raise
@@ -117,6 +117,7 @@ def _with_closure(function: Any, call: Arguments, donated: list[bool]) -> Trace:
 def _traced(
     function_with: Callable[[Sequence[Any]], Any],
     weights: Sequence[Any],
+    name: str,
     call: Arguments,
     donated: list[bool],
 ) -> Trace:
@@ -147,6 +148,7 @@ def _traced(
         paths[:], found.leaves = [path for path, _ in pairs], [leaf for _, leaf in pairs]
         return [leaf for leaf in found.leaves if _is_traced(leaf)]
 
+    flat.__name__ = flat.__qualname__ = name  # For JAX's own errors.
     types = [*call.types, *map(_type_of, weights)]
     found.jaxpr = jax.make_jaxpr(flat)(
         *(jax.ShapeDtypeStruct(*t[:2], weak_type=t.weak) for t in types)

@@ -137,3 +137,19 @@ def test_indexing_a_numpy_weight_in_an_object_says_what_to_do():
     with pytest.raises(jax.errors.TracerArrayConversionError) as caught:
         jplace.offload(Model(), budget=MIB)(np.arange(2))
     assert "pass the weight as an argument" in notes(caught.value)
+
+
+def test_the_users_line_is_found_through_library_code():
+    def noise(key):
+        return jax.random.normal(key, (300, 300))
+
+    with pytest.raises(jplace.OutOfMemoryError, match=r"test_bad_input.py:\d+ in .*noise"):
+        jplace.offload(noise, budget="64KiB")(jax.random.key(0))
+
+
+def test_a_float_that_keeps_changing_gets_one_hint(caplog):
+    offloaded = jplace.offload(lambda x, rate, fixed: x * rate + fixed, budget=MIB)
+    for rate in (0.1, 0.2, 0.1, 0.3, 0.4):
+        assert_close(offloaded(X, rate, 1.0), X * np.float32(rate) + 1)
+    (message,) = caplog.messages
+    assert "args[1]" in message and "np.float32" in message

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental import io_callback
+from jax.experimental.layout import Format, Layout
 
 import jplace
 from tests.streaming.support import assert_close, check, frozen, layers, mlp, normal, within
@@ -251,3 +252,36 @@ def test_64_bit_types_follow_jaxs_setting():
     assert_close(offloaded(weights, X), jax.jit(mlp)(weights, X))
     with jax.enable_x64():
         assert_close(offloaded(weights, X), jax.jit(mlp)(weights, X), 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [jnp.int4, jnp.uint4, jnp.float4_e2m1fn, jnp.float8_e4m3fn])
+@both_budgets
+def test_weights_of_under_a_byte(dtype, budget):
+    def function(weights, x):
+        return mlp([w.astype(np.float32) / 8 for w in weights], x)
+
+    weights = [frozen(np.abs(w * 8).astype(dtype)) for w in layers(32)]
+    assert_close(jplace.offload(function, budget=budget)(weights, X), jax.jit(function)(weights, X))
+
+
+def test_an_array_on_the_place_may_have_its_own_layout(gpu):
+    by_columns = jax.device_put(WEIGHTS[0], Format(Layout((1, 0)), gpu.sharding))
+    weights = [by_columns, *WEIGHTS[1:]]
+    assert_close(jplace.offload(mlp, gpu, budget=BUDGET)(weights, X), mlp(WEIGHTS, X))
+
+
+def test_a_mixture_of_experts_and_its_gradient():
+    def loss(experts, x):
+        return jnp.sin(lax.ragged_dot(x, experts, np.array([1, 0, 2, 0, 0, 0, 0, 1]))).sum()
+
+    check(jax.value_and_grad(loss, (0, 1)), STACKED, X, budget=BUDGET)
+
+
+@pytest.mark.parametrize("length", [40, 300], ids=["unrolled", "run by the host"])
+def test_a_recurrent_networks_gradient_is_summed_on_the_device(length):
+    def loss(w, xs):
+        return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].sum()
+
+    w, xs = frozen(normal(128, 128)), normal(length, 2, 128) / 9
+    plan = check(jax.grad(loss), w, xs, budget=6 * w.nbytes, tolerance=1e-3)
+    assert plan.to_host_bytes < 2 * w.nbytes + 8 * xs.nbytes

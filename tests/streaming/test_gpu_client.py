@@ -1,5 +1,7 @@
 """What only XLA's GPU client can show: its own peak, and the copies that the driver makes."""
 
+import queue
+
 import jax
 import numpy as np
 import pytest
@@ -58,9 +60,7 @@ def test_the_next_weights_are_sent_while_a_kernel_runs(gpu, threads, transfers):
     offloaded(weights, x)
     sent = []
     with controls.holding("kernels"):
-        from queue import SimpleQueue
-
-        arrived = SimpleQueue()
+        arrived = queue.SimpleQueue()
         transfers.after = lambda arrays: arrived.put(jax.tree.leaves(arrays))
         call = threads.submit(offloaded, weights, x)
         while sum(array.nbytes for array in sent) <= 128 * KIB:
