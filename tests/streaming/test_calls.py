@@ -311,6 +311,7 @@ def test_a_key_value_cache_larger_than_the_budget_stays_on_the_device(decode, bu
     for at in range(3):
         theirs = jplace.to_numpy(jax.jit(decode)(WEIGHTS, *theirs[::-1], np.int32(at)))
     x, cache = X[0], jplace.copy(empty, gpu)
+    budget += budget // 4  # On a GPU, room for one layer's rows with their padding.
     with within(budget), jplace.offload(decode, gpu, budget=budget, donate_argnums=1) as offloaded:
         plan = offloaded.plan(WEIGHTS, cache, x, np.int32(0))
         for at in range(3):
@@ -338,7 +339,9 @@ def test_after_a_failure_in_mid_call_all_is_as_before(failure, at, transfers, gp
     assert_close(offloaded(weights, X), expected())
 
 
-def test_a_failure_in_a_callback_reaches_the_caller(gpu):
+def test_a_failure_in_a_callback_reaches_the_caller(gpu, caplog):
+    caplog.set_level("CRITICAL", "jax")  # A captured record of it would hold the call's frames.
+
     def checked(x):
         if x[0, 0] > 1e3:
             raise ValueError("too large")

@@ -11,6 +11,7 @@ from jax.experimental import io_callback
 from jax.experimental.layout import Format, Layout
 
 import jplace
+from tests.cuda_standin import controls
 from tests.streaming.support import assert_close, check, frozen, layers, mlp, normal, within
 from tests.support import KIB, MIB
 
@@ -188,7 +189,9 @@ def tied(table, tokens):
 
 def test_a_tied_embedding_larger_than_the_budget_is_sent_once():
     plan = check(lambda *x: tied(*x).argmax(-1), TABLE, TOKENS, budget=TABLE.nbytes // 2)
-    assert plan.to_device_bytes + plan.resident_bytes < 1.1 * TABLE.nbytes
+    logits = plan.to_host_bytes  # Any that leave come back once.
+    assert plan.to_device_bytes + plan.resident_bytes - logits < 1.05 * TABLE.nbytes
+    assert logits <= 4 * len(TOKENS) * len(TABLE)
 
 
 def test_its_gradient():
@@ -246,6 +249,7 @@ def test_results_of_every_kind(budget):
     assert list(map(jax.typeof, found)) == list(map(jax.typeof, expected))
 
 
+@pytest.mark.skipif(controls.ACTIVE, reason="XLA needs cuBLAS for a 64-bit product")
 def test_64_bit_types_follow_jaxs_setting():
     weights = [w.astype(np.float64) for w in WEIGHTS]
     offloaded = jplace.offload(mlp, budget=2 * BUDGET)
@@ -282,6 +286,6 @@ def test_a_recurrent_networks_gradient_is_summed_on_the_device(length):
     def loss(w, xs):
         return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].sum()
 
-    w, xs = frozen(normal(128, 128)), normal(length, 2, 128) / 9
-    plan = check(jax.grad(loss), w, xs, budget=6 * w.nbytes, tolerance=1e-3)
+    w, xs = frozen(normal(128, 128)), normal(length, 6, 128) / 9
+    plan = check(jax.grad(loss), w, xs, budget=8 * w.nbytes, tolerance=1e-3)
     assert plan.to_host_bytes < 2 * w.nbytes + 8 * xs.nbytes
