@@ -131,7 +131,7 @@ class Offloaded:
         if is_tracing():  # The outer function's plan covers this one.
             return self._function(*args, **kwargs)
         with self._prepared(args, kwargs) as (call, traced, runner):
-            if any(type(array) is jax.ShapeDtypeStruct for array in call.arrays):
+            if jax.ShapeDtypeStruct in map(type, call.arrays):
                 position = next(
                     n for n in call.positions if type(call.leaves[n]) is jax.ShapeDtypeStruct
                 )

@@ -116,9 +116,7 @@ class Node(NamedTuple):
     op: Op
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    stack: tuple[
-        Stack, ...
-    ] = ()  # For the user's line: its own, then those of the calls around it.
+    stack: tuple[Stack, ...] = ()  # Its own, then those of the calls around it.
     remat: int = 0  # The recomputation of `jax.checkpoint` that it is part of, if not 0.
     is_tile: bool = False
 

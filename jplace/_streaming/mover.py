@@ -88,6 +88,18 @@ class Mover:
             self._residents[value] = slot
         return array.copies.on_device.get(array.path)
 
+    def unchanged(
+        self, inputs: Iterable[tuple[int, Value]], arrays: Sequence[Any]
+    ) -> dict[Value, jax.Array]:
+        """The resident copies of those numbered inputs that are the same arrays as last time."""
+        found = {}
+        for n, value in inputs:
+            if (slot := self._residents.get(value)) is not None:
+                original, copy = slot[0].original, slot[0].on_device.get(())
+                if copy is not None and original is not None and original() is arrays[n]:
+                    found[value] = copy
+        return found
+
     def release(self, values: Iterable[Value]) -> None:
         for value in values:
             if (slot := self._residents.pop(value, None)) is not None:

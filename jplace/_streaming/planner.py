@@ -142,11 +142,11 @@ class Planner:
         graph = tile(graph, limits)
 
         def prepare(steps: list[Step]) -> None:
-            segments = [step for step in steps if step.runs is Runs.ON_DEVICE]
-            self._compiler.compile(segments, self._progress)
-            for step in steps:
+            for step in steps:  # First: if a body cannot fit, the rest need not be compiled.
                 if step.runs is Runs.AS_CONTROL:
                     self._plan_bodies(step, graph, limits)
+            segments = [step for step in steps if step.runs is Runs.ON_DEVICE]
+            self._compiler.compile(segments, self._progress)
 
         groups = [graph.nodes] if limits.is_whole else reorder(graph)
         return Program(graph, cut(graph, groups, limits, prepare))

@@ -68,6 +68,15 @@ class Program:
     reusable: set[Value] = dataclasses.field(default_factory=set)  # Donors that results overwrite.
     has_run: bool = False
 
+    @functools.cached_property
+    def resident_inputs(self) -> list[tuple[int, Value]]:
+        """With their numbers, the inputs that stay whole on the device and are read only there."""
+        on_host = [value for step in self.steps for value in step.host_inputs]
+        on_host += [value for step in self.steps for value in step.loads if value.base]
+        on_host += self.graph.result_values()
+        wanted = set(self.residents) - {value.root for value in on_host}
+        return [(n, value) for n, value in enumerate(self.graph.inputs) if value in wanted]
+
     @property
     def least_bytes(self) -> int:
         return max(step.nbytes for step in self.steps)

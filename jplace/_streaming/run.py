@@ -5,7 +5,7 @@ Queued work keeps its inputs, so a step's memory is free only once the host has 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 
 import jax
 import numpy as np
@@ -33,15 +33,22 @@ class Call:
 
 
 class Run:
-    def __init__(self, program: Program, inputs: Sequence[Array], call: Call) -> None:
+    def __init__(
+        self,
+        program: Program,
+        inputs: Iterable[tuple[Value, Array]],
+        call: Call,
+        resident: Mapping[Value, jax.Array],
+    ) -> None:
+        """`resident` has the inputs that an earlier run has left on the device."""
         self._program, self._call, self._mover = program, call, call.mover
         self._residents = set(program.residents)
-        self._device: dict[Value, jax.Array] = {}
+        self._device = dict(resident)
         self._host: dict[Value, HostArray] = {}
         self._results: dict[int, np.ndarray] = {}
         self._unfinished: tuple[Step, dict[Value, jax.Array]] | None = None  # With its downloads.
-        self._placed: set[Value] = set()  # What came on the device, and must not be dropped.
-        for value, array in zip(program.graph.inputs, inputs, strict=True):
+        self._placed = set(resident)  # What came on the device, and must not be dropped.
+        for value, array in inputs:
             if value.home is not Home.LITERAL:
                 self._set(value, array)
 
@@ -81,6 +88,8 @@ class Run:
         return self._collect()
 
     def _load(self, values: list[Value]) -> None:
+        if not values:
+            return
         streamed, staying = [], []
         for value in values:
             if value in self._placed:
@@ -196,7 +205,7 @@ class Run:
         ]
 
         def run(body: Program, inputs: list[Array]) -> list[Array]:
-            return Run(body, inputs, self._call).results()
+            return Run(body, zip(body.graph.inputs, inputs, strict=True), self._call, {}).results()
 
         if control.kind is Kind.COND:
             return run(step.bodies[int(self._numpy(node.inputs[0]))], operands)

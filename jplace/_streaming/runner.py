@@ -101,9 +101,11 @@ class Runner:
     ) -> list[Any]:
         # Pinning pays only for an array that comes again, unlike a batch or a step's parameters.
         is_first = self._last is not program
+        unchanged = {} if is_first else self._mover.unchanged(program.resident_inputs, arrays)
         given = [
-            self._given(x, home, may_pin=is_first)
-            for x, home in zip(arrays, placement.homes, strict=True)
+            (value, self._given(x, home, may_pin=is_first))
+            for value, x, home in zip(program.graph.inputs, arrays, placement.homes, strict=True)
+            if value not in unchanged
         ]
 
         @functools.cache
@@ -121,8 +123,8 @@ class Runner:
                 None if array is None or buffers.own_data(array) is None else buffers.reclaim(array)
             )
 
-        run = Run(program, given, Call(self._mover, progress, constant, reclaim))
-        del given
+        run = Run(program, given, Call(self._mover, progress, constant, reclaim), unchanged)
+        del given, unchanged
         if is_first:
             self._mover.keep_only((value, run.on_host(value)) for value in program.residents)
         self._last, self._mover.may_pin_weights = program, True

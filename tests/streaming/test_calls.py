@@ -138,6 +138,16 @@ def test_other_weights_of_the_same_shapes_replace_the_resident_ones(budget):
             assert_close(offloaded(weights, X), oracle)
 
 
+@pytest.mark.parametrize("budget", [BUDGET, 176 * KIB], ids=["streamed", "whole"])
+def test_some_weights_may_be_replaced_or_change_places(budget):
+    rng, weights = np.random.default_rng(0), list(WEIGHTS)
+    with within(budget), jplace.offload(mlp, budget=budget) as offloaded:
+        for _ in range(12):
+            a, b, c = rng.permutation(len(weights))[:3]
+            weights[a], weights[b], weights[c] = weights[b], weights[a], layers(1)[0]
+            assert_close(offloaded(weights, X), jplace.to_numpy(jax.jit(mlp)(weights, X)), 1e-3)
+
+
 def test_several_shapes_share_one_budget():
     xs = [normal(rows, 64) for rows in (1, 40, 4, 40, 1)]
     oracles = jplace.to_numpy([expected(x=x) for x in xs])
@@ -413,7 +423,8 @@ def test_it_can_be_a_method():
             """Its own words."""
             return mlp(WEIGHTS, x)
 
-    assert_close(Model().forward(X), expected())
+    with Model.forward:  # The class may outlive this test.
+        assert_close(Model().forward(X), expected())
     assert Model.forward.__doc__ == "Its own words."
 
 

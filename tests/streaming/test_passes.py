@@ -271,5 +271,5 @@ def test_run_does_what_a_hand_written_program_says(gpu):
     Compiler(gpu.sharding).compile(steps, Progress("f"))
     program = Program(Graph([w], to.nodes, [result]), steps)
     call = Call(Mover(jplace.Place(gpu)), Progress("f"), None, None)
-    (found,) = Run(program, [HostArray(WEIGHTS[0])], call).results()
+    (found,) = Run(program, [(program.graph.inputs[0], HostArray(WEIGHTS[0]))], call, {}).results()
     np.testing.assert_array_equal(found.numpy(), -WEIGHTS[0])

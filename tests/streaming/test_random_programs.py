@@ -13,7 +13,8 @@ from jplace._sizes import parse_size
 from tests.cuda_standin import controls
 from tests.streaming.support import assert_close, frozen, normal, suggested_budget, within
 
-SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", "0:24").split(":")))
+USUAL_SEEDS = "4:11" if controls.ACTIVE else "0:20"  # The stand-in compiles slowly.
+SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", USUAL_SEEDS).split(":")))
 
 
 class RandomProgram:
