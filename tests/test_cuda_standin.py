@@ -13,6 +13,13 @@ from tests.support import MIB, floats, run
 
 pytestmark = pytest.mark.standin
 
+
+def fused_sums(x):
+    """XLA makes one kernel of these, which picks each block's sum from a jump table."""
+    row, *matrices = jax.lax.optimization_barrier([x[0], *(x * n for n in range(1, 7))])
+    return [(matrix * row).sum(1) for matrix in matrices]
+
+
 PROGRAMS = {
     "elementwise": lambda x: (x + 1, jnp.tanh(x), jnp.exp(x), jnp.sin(x), jnp.log(abs(x)), x**3),
     "reductions": lambda x: (x.sum(), x.sum(0), x.max(1), jnp.argmax(x), (x > 0).all()),
@@ -22,6 +29,7 @@ PROGRAMS = {
     "indexing": lambda x: (x.at[jnp.array([1, 5, 5])].add(1), x[jnp.array([7, 2])]),
     "gradient": jax.grad(lambda x: jax.nn.log_softmax(x @ x / 96)[:, 0].sum()),
     "sort": lambda x: (jnp.sort(x[0]), jnp.cumsum(x[0])),
+    "jump table": fused_sums,
 }
 
 

@@ -13,6 +13,7 @@ class Translator:
 
     def __init__(self, symbols):
         self.symbols, self.registers, self.locals, self.meetings = dict(symbols), set(), [], 0
+        self.jump_tables = {}
 
     def raw(self, operand):
         if operand.startswith("!"):
@@ -73,6 +74,10 @@ class Translator:
             return "return DONE;"
         if name == "bra":
             return f"goto {identifier(operands[0])};"
+        if name == "brx":
+            labels = map(identifier, self.jump_tables[operands[1]])
+            cases = " ".join(f"case {n}: goto {label};" for n, label in enumerate(labels))
+            return f"switch ({self.value(operands[0], 'u32')}) {{ {cases} }}"
         if name in ("bar", "barrier"):
             if "red" in modifiers:
                 raise NotImplementedError

@@ -3,7 +3,7 @@
 import re
 
 from .kernel import Translator
-from .syntax import VARIABLE, identifier
+from .syntax import VARIABLE, identifier, items
 
 
 def shared_variables(text):
@@ -39,8 +39,11 @@ def translate(ptx):
         for text in body.split(";"):
             text = " ".join(text.split())
             while match := re.match(r"[{}] ?|([\w$]+): ?", text):
-                lines += [f"{identifier(match[1])}:;"] if match[1] else []
                 text = text[match.end() :]
+                if text.startswith(".branchtargets "):
+                    translator.jump_tables[match[1]] = items(text.partition(" ")[2])
+                elif match[1]:
+                    lines.append(f"{identifier(match[1])}:;")
             lines += [translator.statement(text)] if text else []
         name, meetings = identifier(name), translator.meetings
         fields = "".join(f"u64 {r}; " for r in sorted(translator.registers)) + " ".join(
