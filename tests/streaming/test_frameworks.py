@@ -1,4 +1,8 @@
-"""Unmodified linen, NNX and Equinox models, beside their own `jit`s."""
+"""Unmodified linen, NNX and Equinox models, beside their own `jit`s.
+
+JAX keeps module classes for good, so none closes over a key: it would stay in the GPU's pool, and
+change what later tests are charged.
+"""
 
 import functools
 
@@ -83,13 +87,12 @@ def test_linen(is_transformer):
 
 def test_equinox(is_transformer):
     eqx = library("equinox")
-    keys = iter(jax.random.split(jax.random.key(0), 20))
 
     class Transformer(eqx.Module):
         embed: eqx.nn.Embedding
         blocks: list
 
-        def __init__(self):
+        def __init__(self, keys):
             self.embed = eqx.nn.Embedding(VOCABULARY, WIDTH, key=next(keys))
             self.blocks = [
                 (
@@ -110,7 +113,7 @@ def test_equinox(is_transformer):
     class Convolutional(eqx.Module):
         blocks: list
 
-        def __init__(self):
+        def __init__(self, keys):
             conv = functools.partial(eqx.nn.Conv2d, CHANNELS, CHANNELS, 3, padding=1)
             norm = functools.partial(eqx.nn.BatchNorm, CHANNELS, "batch", mode="batch")
             self.blocks = [(conv(use_bias=False, key=next(keys)), norm()) for _ in range(DEPTH)]
@@ -131,7 +134,8 @@ def test_equinox(is_transformer):
         return (eqx.apply_updates(both[0], jax.tree.map(lambda g: -g / 8, gradients)), state), value
 
     kind, x = (Transformer, TOKENS) if is_transformer else (Convolutional, IMAGES)
-    agree(eqx.filter_jit, step, eqx.nn.make_with_state(kind)(), x)
+    keys = iter(jax.random.split(jax.random.key(0), 20))
+    agree(eqx.filter_jit, step, eqx.nn.make_with_state(kind)(keys), x)
 
 
 def test_an_equinox_module_is_offloaded_in_one_line():
@@ -147,7 +151,7 @@ def nnx_model(nnx, is_transformer):
     rngs = nnx.Rngs(0)
 
     class Block(nnx.Module):
-        def __init__(self):
+        def __init__(self, rngs):
             self.norm = nnx.LayerNorm(WIDTH, rngs=rngs)
             self.attention = nnx.MultiHeadAttention(2, WIDTH, decode=False, rngs=rngs)
             self.up = nnx.Linear(WIDTH, 4 * WIDTH, rngs=rngs)
@@ -159,9 +163,9 @@ def nnx_model(nnx, is_transformer):
             return x + self.down(self.dropout(nnx.gelu(self.up(x))))
 
     class Transformer(nnx.Module):
-        def __init__(self):
+        def __init__(self, rngs):
             self.embed = nnx.Embed(VOCABULARY, WIDTH, rngs=rngs)
-            self.blocks = nnx.Sequential(*(Block() for _ in range(DEPTH)))
+            self.blocks = nnx.Sequential(*(Block(rngs) for _ in range(DEPTH)))
 
         def __call__(self, tokens):
             return self.embed.attend(self.blocks(self.embed(tokens)))
@@ -171,7 +175,7 @@ def nnx_model(nnx, is_transformer):
         return nnx.Sequential(conv, nnx.BatchNorm(CHANNELS, rngs=rngs), nnx.relu)
 
     if is_transformer:
-        return Transformer(), TOKENS
+        return Transformer(rngs), TOKENS
     return nnx.Sequential(*(convolution() for _ in range(DEPTH))), IMAGES
 
 
@@ -230,7 +234,8 @@ def test_nnx_modules_may_grow_be_shared_and_be_returned():
 
 def test_changing_a_closed_over_nnx_module_says_to_pass_it():
     nnx = library("flax.nnx")
-    norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
+    with jplace.place_guard("cpu"):  # JAX keeps one of its arrays after the error.
+        norm = nnx.BatchNorm(4, rngs=nnx.Rngs(0))
     with pytest.raises(library("flax.errors").TraceContextError) as caught:
         jplace.offload(lambda x: norm(x), budget=MIB)(jnp.ones((2, 4)))
     assert "as an argument" in notes(caught.value)
