@@ -24,6 +24,10 @@ def overlap(first: Box, second: Box) -> Box | None:
     return common if all(start < stop for start, stop in common) else None
 
 
+def meet(first: Box, second: Box) -> bool:
+    return overlap(first, second) is not None  # That of two scalars is (), which is false.
+
+
 def relative(box: Box, outer: Box) -> Box:
     """`box`, counted from the corner of `outer`."""
     return tuple((a - corner, b - corner) for (a, b), (corner, _) in zip(box, outer, strict=True))

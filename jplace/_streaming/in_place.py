@@ -116,7 +116,7 @@ def _as_updates(nodes: list[Node], join: Node, donor: Value) -> tuple[list[Node]
     axis, start = join.op.params["dimension"], 0
     for part in join.inputs:
         box = boxes.along(donor.shape, axis, start, start := start + part.shape[axis])
-        readers = [n for n, region in reads if boxes.overlap(region, box)]
+        readers = [n for n, region in reads if boxes.meet(region, box)]
         due[max([made_at.get(part.root, 0), *readers])].append((part, box))
     to, current = ops.Builder(), donor
     to.stack = join.stack

@@ -241,7 +241,7 @@ def _assign_writes(timeline: _Timeline, program: Program) -> None:
             made = when = timeline.made_at.get(value.root, len(steps) - 1)
             if donor in program.reusable:
                 later = [(region, n) for region, n in reads[donor] if n > made]
-                when = max([made, *(n for region, n in later if boxes.overlap(region, box))])
+                when = max([made, *(n for region, n in later if boxes.meet(region, box))])
             if when > made and not value.is_on_host and value not in steps[made].spills:
                 steps[made].spills.append(value)
             steps[when].writes.append(Write(value, number, box))

@@ -467,3 +467,20 @@ def test_a_long_first_call_shows_progress_on_a_terminal_only():
 def test_read_only_weights_of_any_layout():
     transposed = [frozen(w.T).T for w in WEIGHTS]
     assert_close(jplace.offload(mlp, budget="32KiB")(transposed, X), expected())
+
+
+@pytest.mark.parametrize("place", ["cpu", "gpu:0"])
+def test_donated_scalars_are_overwritten_only_after_their_last_use(place):
+    def step(counts, weights, x):
+        later = [count + 1 for count in counts]
+        for w, count in zip(weights, reversed(counts), strict=False):
+            x = jnp.tanh(x @ w + sum(later) / 4096) + count
+        return later, x + sum(counts)
+
+    weights, counts = layers() * 3, [np.asarray(n / 64, np.float32) for n in range(100)]
+    found = jplace.copy(counts, place)
+    with jplace.offload(step, budget=48 * KIB, donate_argnums=0) as offloaded:
+        for _ in range(3):
+            counts, y = jplace.to_numpy(jax.jit(step)(counts, weights, X))
+            found, x = offloaded(found, weights, X)
+            assert_close((found, x), (counts, y), 1e-5)
