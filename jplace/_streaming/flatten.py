@@ -155,7 +155,9 @@ class Flattener(ops.Builder):
                 return [self.stacked(operands, params["axis"])]
             case "squeeze":
                 return [self.reshape(first, eqn.outvars[0].aval.shape)]
-            case "reshape" if params["dimensions"] is None:
+            case "reshape":
+                if params["dimensions"] is not None:  # Later passes know only plain reshapes.
+                    first = self.transposed(first, tuple(map(int, params["dimensions"])))
                 return [self.reshape(first, eqn.outvars[0].aval.shape)]
         return None
 

@@ -130,6 +130,10 @@ class Builder:
             return self.view(value, Reshape(shape))
         return self.one(function_op("reshape", _reshape, shape), [value], shape)
 
+    def transposed(self, value: Value, order: tuple[int, ...]) -> Value:
+        op = function_op("transpose", _transpose, order, permutation=order)
+        return self.one(op, [value], tuple(value.shape[axis] for axis in order))
+
     def concatenate(self, values: Sequence[Value], axis: int) -> Value:
         if len(values) == 1:
             return values[0]
@@ -196,6 +200,10 @@ def _reshape(shape: Shape, array: Any) -> Any:
 
 def _concatenate(axis: int, *arrays: Any) -> Any:
     return lax.concatenate(arrays, axis)
+
+
+def _transpose(order: tuple[int, ...], array: Any) -> Any:
+    return lax.transpose(array, order)
 
 
 def _convert(dtype: Any, array: Any) -> Any:

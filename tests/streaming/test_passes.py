@@ -131,6 +131,8 @@ OPERATIONS = {
     "iota": lambda a: jnp.tril(a),
     "reshape": lambda a: jnp.sin(a).reshape(40, 300).T,
     "reshape across axes": lambda a: jnp.sin(a.T).reshape(125, 96) + 1,
+    "reshape that transposes": lambda a: lax.reshape(a, (40, 300), (1, 0)) + 1,
+    "the same of a result": lambda a: lax.reshape(jnp.sin(a), a.shape, (1, 0)) + 1,
     "pads": lambda a: (jnp.pad(a, ((1, 2), (0, 3))), lax.pad(a, 1.0, ((0, 0, 0), (-1, 1, 1)))),
     "strided slice": lambda a: lax.slice(a, (0, 1), (120, 100), (1, 2)),
     "sort": lambda a: (jnp.sort(a, 1), lax.top_k(a, 3), jnp.cumsum(a, 0), a[::-1]),
