@@ -204,10 +204,12 @@ def test_demo():
 
 
 def test_bench(capsys):
+    # It takes the freest GPU, and earlier tests may have grown the first one's pool.
+    pinned = str(jplace.GPUPinnedPlace(jplace.auto_place().device_id))
     assert main(["bench", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["results"]
-    for side in ("from", "to"):
-        # It takes the freest GPU, which depends on what other tests have left in JAX's caches.
-        assert {row[side].partition(":")[0] for row in rows} >= {"numpy", "cpu", "gpu_pinned"}
+    directions = {(row["from"], row["to"]) for row in rows}
+    for other in ("numpy", "cpu", pinned):
+        assert any(a == other for a, _ in directions) and any(b == other for _, b in directions)
     assert all(row["jplace_seconds"] > 0 < row["jax_seconds"] for row in rows)
     assert "virtual GPU" in command("bench", "--virtual_gpus=1", "--virtual_gpu_memory=1m").stdout
