@@ -128,7 +128,7 @@ class Builder:
             return value
         if value.base is not None:
             return self.view(value, Reshape(shape))
-        return self.one(function_op("reshape", _reshape, shape), [value], shape)
+        return self.one(function_op("reshape", reshape, shape), [value], shape)
 
     def transposed(self, value: Value, order: tuple[int, ...]) -> Value:
         op = function_op("transpose", _transpose, order, permutation=order)
@@ -194,7 +194,7 @@ def _window(shape: Shape, array: Any, *starts: Any) -> Any:
     return lax.dynamic_slice(array, starts, shape, allow_negative_indices=False)
 
 
-def _reshape(shape: Shape, array: Any) -> Any:
+def reshape(shape: Shape, array: Any) -> Any:
     return lax.reshape(array, shape)
 
 

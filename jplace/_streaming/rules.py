@@ -136,11 +136,7 @@ def _reshape(node: Node) -> Rule:
         if length > 1 and (source := starts.get(math.prod(new[:axis]))) is not None:
             size = math.gcd(old[source], length)
             found.append(Dimension(size, {0: source}, axis, old[source] // size, length // size))
-    return Rule(found, lambda _, shape: (ops.function_op("reshape", _reshaped, shape), ()))
-
-
-def _reshaped(shape: Shape, array: Any) -> Any:
-    return lax.reshape(array, shape)
+    return Rule(found, lambda _, shape: (ops.function_op("reshape", ops.reshape, shape), ()))
 
 
 def _reduction(node: Node) -> Rule:
