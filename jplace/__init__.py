@@ -33,9 +33,7 @@ from jplace._errors import (
     SettingsError,
     TransferError,
 )
-from jplace._memory.estimate import estimate_memory
 from jplace._memory.ledger import memory_limit
-from jplace._memory.oom import explain_oom
 from jplace._memory.report import MemoryReport, gather_memory_reports, memory_report
 from jplace._memory.stats import (
     MemoryStats,
@@ -48,6 +46,8 @@ from jplace._memory.stats import (
 )
 from jplace._memory.tracking import track_memory
 from jplace._offload.store import OffloadStore
+from jplace._oom.detection import is_out_of_memory
+from jplace._oom.note import explain_oom
 from jplace._place.current import (
     current_place,
     device_count,
@@ -67,6 +67,8 @@ from jplace._place.place import (
     XPUPlace,
 )
 from jplace._place.spelling import AllocationType
+from jplace._programs.batch_size import find_batch_size
+from jplace._programs.estimate import estimate_memory
 from jplace._settings.state import apply_variables as _apply_variables
 from jplace._settings.state import configure, settings
 from jplace._settings.tf32 import (
@@ -131,9 +133,11 @@ __all__ = [
     "empty_cache",
     "estimate_memory",
     "explain_oom",
+    "find_batch_size",
     "gather_memory_reports",
     "get_allow_tf32_cublas",
     "get_allow_tf32_cudnn",
+    "is_out_of_memory",
     "matmul_precision",
     "max_alloc_size",
     "max_chunk_size",

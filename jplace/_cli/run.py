@@ -10,10 +10,11 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 
 from jplace._cli import usage
 from jplace._cli.usage import UsageError
-from jplace._memory import ledger, oom
+from jplace._memory import ledger
 from jplace._memory.report import memory_report
 from jplace._memory.sampler import Sampler
 from jplace._memory.stats import auto_place
+from jplace._oom import note
 from jplace._place.current import places, set_place
 from jplace._runtime import backends, script_variables, startup
 
@@ -75,16 +76,17 @@ def main(start: Callable[[], None], *, report: bool) -> int:
     if report:
         sampler.start()
     try:
-        start()
+        with note.explain_oom():
+            start()
     except UsageError as error:
         return usage.report(error)
     except Exception as error:
-        oom.explain_all(error)
         error.__traceback__ = _from_the_program(error.__traceback__)
         sys.last_value = error  # As for any uncaught error: queued work is dropped at exit.
         sys.excepthook(type(error), error, error.__traceback__)
         return 1
     finally:
+        script_variables.report_missing_devices()  # On a GPU machine it shows only now.
         for problem in startup.overwritten():
             print(f"jplace: {problem}", file=sys.stderr)
         if report:

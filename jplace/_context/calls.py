@@ -12,7 +12,7 @@ from jplace._context.lanes import Job
 from jplace._context.modules import call_with_copies
 from jplace._errors import require_callable
 from jplace._place.current import current_place
-from jplace._runtime import frames, thread_state
+from jplace._runtime import executables, frames, thread_state
 from jplace._transfer.destination import place_destination
 from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import SourceTree, check_tree
@@ -81,6 +81,7 @@ class Call(Job):
             return
         future = self.future
         try:
+            executables.watch(future)
             if future.set_running_or_notify_cancel():
                 # Popped into the callee, so that the arguments have gone when the future ends.
                 future.set_result(self._result(work.pop()))
@@ -88,6 +89,7 @@ class Call(Job):
             if not future.done():  # Else it came from one of the future's callbacks.
                 future.set_exception(outcomes.stripped(error))
         finally:
+            executables.stop_watching(future)
             del self, future  # The error's traceback holds this frame.
 
     def _result(self, work: Callable[[], Any]) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from jplace._memory import origins
+from jplace._oom import note
 from jplace._runtime.frames import Stack
 from jplace._trees.flatten import leaves_of
 from jplace._trees.kinds import Kind, kind_of
@@ -26,7 +27,11 @@ def land(result: Any, request: Stack | None) -> None:
 
 
 def stripped(error: BaseException) -> BaseException:
-    """`error`, without the local variables of its frames, which would hold device memory."""
+    """`error`, without the local variables of its frames, which would hold device memory.
+
+    A lack of memory is explained first, while they still do.
+    """
+    note.explain(error)
     seen: set[int] = set()
     link: BaseException | None = error
     while link is not None and id(link) not in seen:

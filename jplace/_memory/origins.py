@@ -15,7 +15,8 @@ from jplace._runtime.frames import Line, Stack
 
 class _Owner(enum.Enum):
     PLUMBING = enum.auto()  # JAX, jplace and Python itself: never the answer.
-    LIBRARY = enum.auto()  # Flax or Optax, say: the answer only if no user's frame is found.
+    FRAMEWORK = enum.auto()  # Its lines are every model's, so they tell no buffer from another.
+    LIBRARY = enum.auto()  # Any other installed package: the answer if no user's frame is found.
     USER = enum.auto()
 
 
@@ -24,6 +25,7 @@ def _folder(path: str) -> str:
 
 
 _OURS = tuple(_folder(sys.modules[name].__path__[0]) for name in ("jax", "jaxlib", "jplace"))
+_FRAMEWORKS = ("flax", "equinox", "optax", "haiku", "chex", "jaxtyping", "einops")
 _STANDARD_LIBRARY = _folder(os.path.dirname(os.__file__))
 _SCRIPTS = _folder(sysconfig.get_path("scripts"))
 
@@ -35,24 +37,30 @@ def _owner(file: str) -> _Owner:
     path = os.path.realpath(file)
     if path.startswith(_OURS):
         return _Owner.PLUMBING
+    packages = (getattr(sys.modules.get(name), "__path__", ()) for name in _FRAMEWORKS)
+    if any(path.startswith(_folder(folder)) for folders in packages for folder in folders):
+        return _Owner.FRAMEWORK
     if path.startswith(_SCRIPTS) or {"site-packages", "dist-packages"} & set(path.split(os.sep)):
         return _Owner.LIBRARY
     return _Owner.PLUMBING if path.startswith(_STANDARD_LIBRARY) else _Owner.USER
 
 
 def users_line(stack: Stack | None) -> Line | None:
-    for owner in (_Owner.USER, _Owner.LIBRARY):
-        if line := next(frames.lines(stack, functools.partial(_is_owned_by, owner)), None):
-            return line
-    return None
+    return next(frames.lines(stack, is_users), None) or next(
+        frames.lines(stack, _is_installed), None
+    )
 
 
 def is_users(file: str) -> bool:
     return _owner(file) is _Owner.USER
 
 
-def _is_owned_by(owner: _Owner, file: str) -> bool:
-    return _owner(file) is owner
+def is_librarys(file: str) -> bool:
+    return _owner(file) is _Owner.LIBRARY
+
+
+def _is_installed(file: str) -> bool:
+    return _owner(file) in (_Owner.LIBRARY, _Owner.FRAMEWORK)
 
 
 def short_name(file: str) -> str:

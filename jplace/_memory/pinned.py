@@ -1,17 +1,8 @@
-"""The one budget for pinned memory, and a model of XLA's pinned pools, which report nothing.
+"""The one budget for pinned memory. XLA's pinned pools report nothing, so they are modelled."""
 
-A pool takes regions that double in size, and never gives one back. So it can pin twice what its
-arrays hold, and refuse an array, after ten seconds, while it is half empty.
-"""
-
-from collections.abc import Iterable
-from typing import NamedTuple
-
+from jplace._memory.bfc import Pool
 from jplace._runtime import host, startup
-from jplace._sizes import GIB, MIB
-
-_FIRST_REGION = 2 * MIB
-_MOST_PADDING = 128 * MIB  # XLA hands over a whole block unless it is twice as large, or this much.
+from jplace._sizes import GIB
 
 
 def array_budget() -> int:
@@ -26,46 +17,6 @@ def staging_budget() -> int:
 def pools_budget() -> int:
     """How far arrays pinned by choice may grow the pools of all GPUs together."""
     return host.total_bytes() // 2 - staging_budget()
-
-
-class Pool(NamedTuple):
-    """The regions that one GPU's pool has, as far as jplace's own transfers tell."""
-
-    cap: int
-    regions: tuple[int, ...] = ()
-    next_region: int = _FIRST_REGION
-
-    def surely_holds(self, in_use: int, sizes: list[int]) -> bool:
-        """Whether the arrays fit with no new region, however those in use are spread."""
-        worst_waste = 2 * max(sizes) * len(self.regions)
-        return in_use + sum(sizes) + worst_waste <= sum(self.regions)
-
-    def grown(self, live: Iterable[int], sizes: Iterable[int]) -> "Pool | None":
-        """The pool once it has taken `sizes` beside the `live` arrays; None if it cannot."""
-        regions, free, next_region = list(self.regions), list(self.regions), self.next_region
-        for size in sorted(live, reverse=True):
-            _take(free, size)
-        for size in sizes:
-            if _take(free, size):
-                continue
-            if size > self.cap - sum(regions):
-                return None
-            was_enough = size <= next_region
-            while next_region < size:
-                next_region *= 2
-            regions.append(min(next_region, self.cap - sum(regions)))
-            free.append(regions[-1])
-            next_region *= 2 if was_enough else 1
-            _take(free, size)
-        return Pool(self.cap, tuple(regions), next_region)
-
-
-def _take(free: list[int], size: int) -> bool:
-    block = min((each for each in free if each >= size), default=None)
-    if block is not None:
-        is_split = block >= 2 * size or block - size >= _MOST_PADDING
-        free[free.index(block)] = block - size if is_split else 0
-    return block is not None
 
 
 def new_pool() -> Pool:

@@ -8,12 +8,12 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-def new_axes() -> "Axes":
+def new_axes(size: tuple[float, float] = (7, 3)) -> "Axes":
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("plot() needs matplotlib: pip install matplotlib") from error
-    return pyplot.subplots(figsize=(7, 3), layout="constrained")[1]
+    return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
 def unit_for(top: int) -> tuple[int, str]:

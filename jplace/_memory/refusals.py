@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from jplace._errors import OutOfMemoryError
-from jplace._memory import ledger, pinned
+from jplace._memory import bfc, ledger, pinned
 from jplace._memory.ledger import Account
-from jplace._runtime import capacity, devices, host, startup
+from jplace._runtime import capacity, devices, host
 from jplace._runtime.capacity import AllocatorStats
 from jplace._sizes import format_bytes
 
@@ -18,7 +18,7 @@ class Outlook(NamedTuple):
     """An account's `expected` and `pool`, should the transfer go ahead."""
 
     expected: int
-    pool: pinned.Pool | None
+    pool: bfc.Pool | None
 
 
 class RefusedError(OutOfMemoryError):
@@ -112,7 +112,7 @@ def _why_the_pool_cannot(
         return None
     growth = stats.limit_bytes - stats.pool_bytes
     card = capacity.card(account.memory[0]) if growth > 0 else None
-    if card is not None and card.free_bytes is not None and not startup.uses_unified_memory():
+    if card is not None and card.free_bytes is not None and not capacity.uses_unified_memory():
         growth = min(growth, card.free_bytes)
     if nbytes > unused + growth:
         return _card_is_full(account, nbytes, unused + growth)
@@ -128,7 +128,7 @@ def _why_the_pool_cannot(
 
 def _check_pinned(
     account: Account, sizes: list[int], in_flight: InFlight, by_choice: bool
-) -> pinned.Pool | None:
+) -> bfc.Pool | None:
     if by_choice and account.is_on_the_card:
         raise RefusedError(
             account,

@@ -9,7 +9,7 @@ from jplace._sizes import format_bytes
 
 _PLACE_COLUMNS = ("place", "device", "in use", "peak", "reserved", "limit", "available", "total")
 _HOLDER_COLUMNS = ("size", "place", "arrays", "largest", "made at")
-_NUMERIC = (*_PLACE_COLUMNS[2:], "size", "arrays")
+_NUMERIC = (*_PLACE_COLUMNS[2:], "size", "arrays", "arguments", "results", "temporaries", "pinned")
 _COUNTED = "~ counted from live arrays, without temporaries; the peak is the most seen so far"
 
 
@@ -48,9 +48,17 @@ def _holder_row(each: MemoryHolder) -> list[str]:
         format_bytes(each.nbytes),
         str(each.place),
         str(each.count),
-        f"{each.dtype}[{','.join(map(str, each.shape))}]",
-        f"{each.file}:{each.line} in {each.function}" if each.file else "unknown",
+        type_of(each),
+        line_of(each),
     ]
+
+
+def type_of(holder: MemoryHolder) -> str:
+    return f"{holder.dtype}[{','.join(map(str, holder.shape))}]"
+
+
+def line_of(holder: MemoryHolder) -> str:
+    return f"{holder.file}:{holder.line} in {holder.function}" if holder.file else "unknown"
 
 
 def _any_counted(places: Sequence[PlaceReport]) -> bool:
@@ -72,10 +80,10 @@ def as_text(places: Sequence[PlaceReport], holders: Sequence[MemoryHolder]) -> s
 
 # Text inherits the page's colour and the greys are translucent, which suits light and dark themes.
 _CELL = "padding:3px 10px;white-space:nowrap;border:0;border-bottom:1px solid #8884;text-align:"
-_BLUE, _RED = "#3d8bd9", "#e0574b"
+BLUE, RED = "#3d8bd9", "#e0574b"
 
 
-def _bar(share: float, colour: str, label: str) -> str:
+def bar(share: float, colour: str, label: str) -> str:
     width = f"max(2px,{min(share, 1):.1%})" if share > 0 else "0"
     return (
         f'<div role="img" aria-label="{label}" title="{label}" '
@@ -84,7 +92,7 @@ def _bar(share: float, colour: str, label: str) -> str:
     )
 
 
-def _html_table(columns: Sequence[str], rows: Sequence[tuple[Sequence[str], str]]) -> str:
+def html_table(columns: Sequence[str], rows: Sequence[tuple[Sequence[str], str]]) -> str:
     def row(tag: str, texts: Sequence[str], bar: str) -> str:
         cells = [
             f'<{tag} style="{_CELL}{"right" if name in _NUMERIC else "left"}">'
@@ -106,19 +114,28 @@ def _fullness(each: PlaceReport) -> str:
         return ""
     share = each.stats.in_use_bytes / whole
     label = f"{share:.0%} of the {'limit' if each.stats.limit_bytes else 'total'}"
-    return _bar(share, _RED if share >= 0.9 else _BLUE, label)
+    return bar(share, RED if share >= 0.9 else BLUE, label)
 
 
 def as_html(places: Sequence[PlaceReport], holders: Sequence[MemoryHolder]) -> str:
-    parts = [_html_table(_PLACE_COLUMNS, [(_place_row(p), _fullness(p)) for p in places])]
+    parts = [html_table(_PLACE_COLUMNS, [(_place_row(p), _fullness(p)) for p in places])]
     if _any_counted(places):
-        parts.append(f'<div style="opacity:.7;padding:0 10px">{_COUNTED}</div>')
+        parts.append(html_remark(_COUNTED))
     if holders:
         most = max(1, holders[0].nbytes)
-        rows = [
-            (_holder_row(h), _bar(h.nbytes / most, _BLUE, f"{h.nbytes} bytes")) for h in holders
-        ]
-        parts.append('<div style="font-weight:bold;padding:12px 10px 0">Largest live arrays</div>')
-        parts.append(_html_table(_HOLDER_COLUMNS, rows))
+        rows = [(_holder_row(h), bar(h.nbytes / most, BLUE, f"{h.nbytes} bytes")) for h in holders]
+        parts += [html_heading("Largest live arrays"), html_table(_HOLDER_COLUMNS, rows)]
+    return html_page(parts)
+
+
+def html_heading(text: str) -> str:
+    return f'<div style="font-weight:bold;padding:12px 10px 0">{html.escape(text)}</div>'
+
+
+def html_remark(text: str) -> str:
+    return f'<div style="opacity:.7;padding:0 10px">{html.escape(text)}</div>'
+
+
+def html_page(parts: Sequence[str]) -> str:
     style = "font:13px system-ui,sans-serif;font-variant-numeric:tabular-nums;overflow-x:auto"
     return f'<div style="{style}">{"".join(parts)}</div>'

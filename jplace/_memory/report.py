@@ -64,7 +64,7 @@ def survey(wanted: Sequence[Place]) -> tuple[list[PlaceReport], list[MemoryHolde
     line_of = functools.cache(origins.users_line)
     figures, holders = [], []
     for place, account in zip(wanted, accounts, strict=True):
-        found = list(_holders(place, list(live[account.memory].values()), line_of))
+        found = list(holders_of(place, list(live[account.memory].values()), line_of))
         holders += found
         figures.append(_figures(place, account, sum(holder.nbytes for holder in found)))
     return figures, sorted(holders, key=lambda holder: -holder.nbytes)
@@ -77,9 +77,10 @@ def _figures(place: Place, account: ledger.Account, live_bytes: int) -> PlaceRep
     return PlaceReport(place, devices.model_name(device), devices.is_virtual(device), stats, usage)
 
 
-def _holders(
+def holders_of(
     place: Place, arrays: list[Any], line_of: Callable[[Stack], Line | None]
 ) -> Iterator[MemoryHolder]:
+    """The arrays, grouped by the line that made them."""
     sizes = buffers.sizes(arrays)
     groups: dict[Line | None, list[int]] = collections.defaultdict(list)
     for index, array in enumerate(arrays):

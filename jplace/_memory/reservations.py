@@ -14,7 +14,7 @@ from jplace._errors import OutOfMemoryError
 from jplace._memory import refusals
 from jplace._memory.ledger import Account, lock
 from jplace._memory.refusals import NotYetFreedError, RefusedError, StillInUseError
-from jplace._runtime import buffers, capacity
+from jplace._runtime import buffers, capacity, error_texts
 from jplace._runtime.fence import Fence
 
 # Some accounts, the sizes of the arrays that each is to take, and three things for `work`.
@@ -144,7 +144,7 @@ def _wait_for_xla(refusal: NotYetFreedError) -> bool:
 def _wait_after_failure(error: Exception, charges: Sequence[Charge]) -> bool:
     """Says whether to try again. BFC has waited by itself, but the driver fails at once."""
     accounts = {account for each, *_ in charges for account in each if account.asks_the_driver}
-    if not (accounts and capacity.is_out_of_memory(error)):
+    if not (accounts and error_texts.is_exhausted(error)):
         return False
     traceback.clear_frames(error.__traceback__)  # They hold the arrays that did land.
     for account in accounts:
@@ -163,7 +163,7 @@ def _wait_for_dropped(account: Account) -> None:
             Fence.after_uploads(device).wait()
             break
         except Exception as error:  # They may have left no room even for the marker.
-            if not capacity.is_out_of_memory(error):
+            if not error_texts.is_exhausted(error):
                 raise
         if time.monotonic() > account.last_drop + _COPYING_S:
             break

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from jplace._runtime import cuda, devices, nvml, startup, virtual
+from jplace._runtime import cuda, devices, host, nvml, startup, virtual
 from jplace._runtime.devices import Device
 
 # From JAX 0.12 a pool on the card grows at its end, so a free block there grows with it.
@@ -72,13 +72,28 @@ def asks_the_driver(device: Device, memory_kind: str) -> bool:
     return stats is None or stats.pool_bytes is None
 
 
+def granule() -> int:
+    """What the GPU allocator rounds a request up to."""
+    return _ROUNDING if startup.allocator() == "vmm" else 256
+
+
+def preallocates() -> bool:
+    return startup.preallocates() and startup.allocator() in ("default", "bfc", "cuda_async")
+
+
+def uses_unified_memory() -> bool:
+    """Only BFC asks CUDA for memory that can spill to the host."""
+    return startup.uses_unified_memory() and startup.allocator() in startup.UNIFIED_ALLOCATORS
+
+
 def fraction(device: Device) -> float:
     """The share of a GPU that this process may take. JAX's default differs by release."""
     share = startup.fraction()
     if devices.is_cuda(device) and (whole := cuda.card(device.local_hardware_id)) is not None:
         nbytes = limit(device, devices.DEVICE_MEMORY)
         if share is None or nbytes is None or abs(nbytes - whole.total_bytes * share) > _ROUNDING:
-            return 1.0 if nbytes is None else min(1.0, nbytes / whole.total_bytes)
+            most = math.inf if uses_unified_memory() else 1.0
+            return 1.0 if nbytes is None else min(most, nbytes / whole.total_bytes)
     return startup.DEFAULT_FRACTION if share is None else share
 
 
@@ -88,13 +103,35 @@ def card(device: Device) -> nvml.Card | None:
     return None if found is None or found.total_bytes is None else found
 
 
-def accelerator_memory(device: Device, in_use: Callable[[], int]) -> tuple[int | None, int | None]:
-    """(available, total): what the driver has free plus the unused part of XLA's pool."""
-    if devices.is_virtual(device):
-        return max(0, virtual.total_bytes() - in_use()), virtual.total_bytes()
+def pool_bytes(device: Device) -> int:
+    """What XLA's allocator has taken from the card in advance; 0 if it keeps no pool."""
     stats = allocator_stats(device, devices.DEVICE_MEMORY)
     if stats is not None and stats.pool_bytes is None and devices.is_cuda(device):
-        stats = stats._replace(pool_bytes=cuda.async_pool_bytes(device.local_hardware_id))
+        return cuda.async_pool_bytes(device.local_hardware_id)
+    return (stats and stats.pool_bytes) or 0
+
+
+def accelerator_memory(device: Device, in_use: Callable[[], int]) -> tuple[int | None, int | None]:
+    """(available, total): what the driver has free plus the unused part of XLA's pool.
+
+    Under unified memory the host stands behind the card, and both figures follow XLA's limit.
+    """
+    if devices.is_virtual(device):
+        total = math.floor(virtual.total_bytes() * max(1.0, fraction(device)))
+        return max(0, total - in_use()), total
+    stats = allocator_stats(device, devices.DEVICE_MEMORY)
+    if (
+        stats is not None
+        and stats.limit_bytes
+        and devices.is_cuda(device)
+        and uses_unified_memory()
+    ):
+        whole = cuda.card(device.local_hardware_id)
+        # A page takes room only once it is written, so the pool says nothing of what is left.
+        backed = host.memory()[0] + max(0, (whole.total_bytes if whole else 0) - stats.in_use_bytes)
+        return max(0, min(stats.limit_bytes - stats.in_use_bytes, backed)), stats.limit_bytes
+    if stats is not None and stats.pool_bytes is None and devices.is_cuda(device):
+        stats = stats._replace(pool_bytes=pool_bytes(device))
     return _combine(card(device), stats)
 
 
@@ -106,16 +143,3 @@ def _combine(card: nvml.Card | None, stats: AllocatorStats | None) -> tuple[int 
         # With no driver to ask (TPU, ROCm), XLA's limit is all that is known to exist.
         return max(0, stats.limit_bytes - stats.in_use_bytes), stats.limit_bytes
     return None, None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The wording differs by backend and release; the status does not. JAX's C++ dispatch
-    # reports some failed allocations as ValueError.
-    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and (
-        "RESOURCE_EXHAUSTED" in str(error)
-    )
-
-
-def comes_from_the_host(error: BaseException) -> bool:
-    """Whether a lack of memory is in the words of XLA's CPU client."""
-    return "Out of memory allocating" in str(error)

@@ -7,9 +7,13 @@ import jax.extend.backend
 
 from jplace._runtime import backends, misread, nvml, startup, virtual
 
+NONE_SELECTED = "selected_gpus is 'none', which keeps this process off every GPU."
+
 
 def why_no_gpu() -> str:
     """Every reason that can be known, each with its way out."""
+    if startup.our_option("jax_platforms") and not virtual.requested():
+        return NONE_SELECTED
     reasons = []
     platforms = startup.option("jax_platforms")
     wanted = {virtual.BACKEND} if virtual.requested() else {"cuda", "rocm", "gpu"}

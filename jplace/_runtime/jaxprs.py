@@ -3,8 +3,10 @@
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.extend.core import Literal
+from jax.sharding import AbstractMesh
 
 # The primitives that only call a program, with the parameter that holds it.
 CALLS = {
@@ -37,6 +39,28 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carried, _ = params["ft_in"].unpack()
     return len(constants), len(carried)
+
+
+def placements(closed: Any) -> list[Any]:
+    """For each result, the sharding that `device_put` or a constraint last gave it, or None."""
+    jaxpr, _ = opened(closed)
+    placed: dict[Any, Any] = {}
+    for eqn in jaxpr.eqns:
+        given = [placed.get(each) for each in eqn.invars if not isinstance(each, Literal)]
+        targets = [next(filter(None, given), None)] * len(eqn.outvars)
+        if eqn.primitive.name == "device_put":
+            targets = list(eqn.params["devices"])
+        elif eqn.primitive.name == "sharding_constraint":
+            targets = [eqn.params["sharding"]]
+        elif targets and targets[0] is not None and len(targets[0].device_set) > 1:
+            continue  # Only the compiler knows how the results are split.
+        for var, target in zip(eqn.outvars, targets, strict=True):
+            if isinstance(target, jax.Device):
+                target = jax.sharding.make_single_device_sharding(target)
+            mesh = getattr(target, "mesh", None)
+            if isinstance(target, jax.sharding.Sharding) and not isinstance(mesh, AbstractMesh):
+                placed[var] = target
+    return [None if isinstance(each, Literal) else placed.get(each) for each in jaxpr.outvars]
 
 
 def is_ref(aval: Any) -> bool:

@@ -9,8 +9,11 @@ from jplace._runtime.startup import (
     FRACTION,
     OFF,
     OLD_FRACTION,
+    ON,
     PINNED_LIMIT,
     PREALLOCATE,
+    UNIFIED,
+    UNIFIED_ALLOCATORS,
     as_number,
     as_whole_gib,
     option,
@@ -36,10 +39,10 @@ def misread_variables() -> list[str]:
             problems.append(f"{name}={text!r} is no number, which makes JAX drop the GPU. Use 0.5.")
         elif number is not None and number <= 0:
             problems.append(f"{name}={text!r} leaves XLA no memory. Use a value in (0, 1].")
-        elif number is not None and number > 1 and not _now("TF_FORCE_UNIFIED_MEMORY"):
+        elif number is not None and number > 1 and _now(UNIFIED).lower() not in ON:
             problems.append(
                 f"{name}={text!r} is more than the whole GPU, which works only with "
-                "TF_FORCE_UNIFIED_MEMORY=1. It is a fraction, not a percentage."
+                f"unified_memory or {UNIFIED}=1. It is a fraction, not a percentage."
             )
     text = _now(PREALLOCATE)
     if text and text not in OFF and text.strip().lower() not in ("true", "1", "yes", "on"):
@@ -50,6 +53,13 @@ def misread_variables() -> list[str]:
             f"{ALLOCATOR}={text!r} is unknown, which makes JAX drop the GPU. "
             f"Use one of {', '.join(ALLOCATORS)}."
         )
+    if _now(UNIFIED).lower() in ON:
+        if (text.lower() or "default") not in UNIFIED_ALLOCATORS:
+            problems.append(f"XLA ignores {UNIFIED} under the {text} allocator. Unset one of them.")
+        elif 0 < (as_number(_now(FRACTION) or _now(OLD_FRACTION)) or 1) < 1:
+            problems.append(
+                f"Under {UNIFIED}, XLA raises a fraction below 1 to 1. Unset one of them."
+            )
     text = _now(PINNED_LIMIT)
     if text and as_whole_gib(text) is None:
         problems.append(f"XLA ignores {PINNED_LIMIT}={text!r}. Give a whole number of GiB.")

@@ -78,6 +78,20 @@ def card_in_use(ordinal: int) -> Card | None:
     return cards[ordinal] if ordinal < len(cards) else None
 
 
+def processes(uuid: str) -> dict[int, int | None]:
+    """The bytes that each process holds on a card, by id. Empty if NVML does not tell."""
+    held: dict[int, int | None] = {}
+    with contextlib.suppress(NoDriverError), _session():
+        handle = _find(uuid, _handles())
+        for listing in (
+            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+            pynvml.nvmlDeviceGetComputeRunningProcesses,
+        ):
+            with contextlib.suppress(pynvml.NVMLError):
+                held |= {each.pid: each.usedGpuMemory for each in listing(handle)}
+    return held
+
+
 def _handles() -> list[Any]:
     handles = []
     for index in range(pynvml.nvmlDeviceGetCount()):

@@ -10,10 +10,12 @@ from typing import Any
 
 import jax
 
-from jplace._runtime import backends, startup
+from jplace._runtime import backends, startup, virtual
 
 _READ_AT_START = ("XLA_", "CUDA_VISIBLE_DEVICES", "JAX_PLATFORM")
 _ON, _OFF = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")  # As JAX.
+
+_reported: set[str] = set()
 
 
 class _WatchedEnviron(os._Environ[str]):
@@ -30,6 +32,37 @@ class _WatchedEnviron(os._Environ[str]):
                 jax.config.update(name.lower(), _typed(name, startup.option(name.lower())))
             except (ValueError, TypeError, RuntimeError) as error:
                 _tell(f"{name}={text!r} could not be applied: {error}")
+        if name == "XLA_FLAGS":
+            report_missing_devices()
+
+
+def report_missing_devices() -> None:
+    """Says, once, if XLA_FLAGS ask for more devices than `jax.devices()` gives or will give."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    asked = startup.devices_asked_for(flags)
+    if asked is None or flags in _reported or not (why := _why_fewer(asked)):
+        return
+    _reported.add(flags)
+    _tell(f"XLA_FLAGS ask for {asked} CPU devices, but {why}")
+
+
+def _why_fewer(asked: int) -> str | None:
+    if 0 < (count := startup.option("jax_num_cpu_devices")) < asked:
+        setting = (
+            "cpu_devices" if startup.our_option("jax_num_cpu_devices") else "jax_num_cpu_devices"
+        )
+        return f"the program gets {count}: {setting} outranks them. Leave it unset, or raise it."
+    if virtual.requested() and virtual.count() < asked:
+        return (
+            f"jax.devices() gives {virtual.count()}, since virtual GPUs are the default devices. "
+            f"Pass --virtual_gpus={asked}, or use jax.devices('cpu')."
+        )
+    if not backends.started() or jax.local_device_count() >= asked:
+        return None
+    gives = f"jax.devices() gives {jax.local_device_count()}"
+    if jax.default_backend() != "cpu":
+        return f"{gives}, the accelerators. Pass --selected_gpus=none, or use jax.devices('cpu')."
+    return f"{gives}: JAX had started before they were set. Pass --cpu_devices={asked}."
 
 
 def _typed(name: str, current: Any) -> Any:

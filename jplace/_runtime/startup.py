@@ -16,6 +16,7 @@ OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 ALLOCATOR = "XLA_PYTHON_CLIENT_ALLOCATOR"
 PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
+UNIFIED = "TF_FORCE_UNIFIED_MEMORY"
 VISIBLE_GPUS = "jax_cuda_visible_devices"
 CLIENT_OPTIONS = "jax_pjrt_client_create_options"
 
@@ -27,6 +28,8 @@ PINNED_LIMIT_FOR_STAGING = 3 << 30
 ALLOCATORS = ("default", "bfc", "cuda_async", "platform", "vmm") + (
     ("address",) if jax.__version_info__ >= (0, 11, 2) else ()
 )
+UNIFIED_ALLOCATORS = ("default", "bfc")
+ON = ("1", "true")  # As XLA reads its own switches, in any case.
 OFF = ("false", "False", "0")  # jaxlib reads every other spelling as "on".
 
 _variables: dict[str, str | None] = {}  # What jplace wrote; None stands for removed.
@@ -177,9 +180,19 @@ def as_whole_gib(text: str) -> int | None:
 
 
 def fraction() -> float | None:
-    """The share of a GPU that has been set, at most 1. None leaves it to JAX."""
+    """The share of a GPU that has been set. None leaves it to JAX."""
     number = as_number(_in_force(FRACTION) or _in_force(OLD_FRACTION))
-    return None if number is None else min(max(number, 0.0), 1.0)
+    most = math.inf if uses_unified_memory() else 1.0
+    return None if number is None else min(max(number, 0.0), most)
+
+
+def has_fraction_policy() -> bool:
+    """XLA's flag for it outranks the fraction."""
+    return "fraction_policy" in _in_force("XLA_FLAGS")
+
+
+def preallocates() -> bool:
+    return _in_force(PREALLOCATE) not in OFF
 
 
 def allocator() -> str:
@@ -187,7 +200,7 @@ def allocator() -> str:
 
 
 def uses_unified_memory() -> bool:
-    return _in_force("TF_FORCE_UNIFIED_MEMORY").lower() in ("1", "true")
+    return _in_force(UNIFIED).lower() in ON
 
 
 def pinned_limit() -> int | None:
@@ -203,7 +216,7 @@ def pinned_pool_cap() -> int:
 
 
 def preallocates_pinned() -> bool:
-    return _in_force("XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE").lower() in ("1", "true")
+    return _in_force("XLA_PJRT_GPU_HOST_MEMORY_PREALLOCATE").lower() in ON
 
 
 def users_settings() -> dict[str, tuple[Any, str]]:
@@ -217,6 +230,8 @@ def users_settings() -> dict[str, tuple[Any, str]]:
         found["preallocate"] = (text not in OFF, PREALLOCATE)
     if text := users_variable(ALLOCATOR):
         found["allocator"] = (text.lower(), ALLOCATOR)
+    if text := users_variable(UNIFIED):
+        found["unified_memory"] = (text.lower() in ON, UNIFIED)
     if text := users_variable(PINNED_LIMIT):
         found["pinned_memory_limit"] = (as_whole_gib(text), PINNED_LIMIT)
     if (cpus := _users_cpu_devices()) is not None:
@@ -224,12 +239,17 @@ def users_settings() -> dict[str, tuple[Any, str]]:
     return found
 
 
+def devices_asked_for(xla_flags: str) -> int | None:
+    counts = re.findall(r"platform_device_count=(\d+)", xla_flags)
+    return int(counts[-1]) if counts else None
+
+
 def _users_cpu_devices() -> tuple[int, str] | None:
     name, found = "jax_num_cpu_devices", None
     if (count := _users_options.get(name, option(name))) > 0:
         found = count, name
-    elif match := re.search(r"platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", "")):
-        found = int(match[1]), "XLA_FLAGS"
+    elif (count := devices_asked_for(os.environ.get("XLA_FLAGS", ""))) is not None:
+        found = count, "XLA_FLAGS"
     if found is not None and name not in _options and backends.started():
         with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS leaves the CPU out.
             if (started_with := jax.local_device_count("cpu")) != found[0]:  # It came too late.

@@ -57,5 +57,9 @@ def requested() -> bool:
     return _count > 0
 
 
+def count() -> int:
+    return _count
+
+
 def total_bytes() -> int:
     return _total_bytes

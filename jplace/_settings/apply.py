@@ -9,22 +9,38 @@ from typing import Any
 import jax
 
 from jplace._errors import SettingsError
-from jplace._runtime import cuda, diagnosis, nvml, startup, thread_state, virtual
-from jplace._settings.table import FRACTION, GPU_LIMIT, TABLE
+from jplace._runtime import claims, cuda, diagnosis, nvml, startup, thread_state, virtual
+from jplace._settings.table import FRACTION, GPU_LIMIT, MAX_FRACTION, TABLE, UNIFIED
 from jplace._sizes import format_bytes
 
 _ORDER = "CUDA_DEVICE_ORDER"
+_GPU_PLATFORMS = ("gpu", "cuda", "rocm", "oneapi", "metal", "METAL", virtual.BACKEND)
 
 
 def apply_startup(chosen: Mapping[str, Any]) -> None:
     """Applies the start-up settings that were given to jplace, or raises and changes nothing."""
+    keeps_claim = _freest_card.cache_info().currsize > 0
+    try:
+        _apply(chosen)
+        keeps_claim = chosen.get("selected_gpus") == "auto" and not virtual.requested()
+    finally:
+        if not keeps_claim:
+            _freest_card.cache_clear()
+            claims.release()
+
+
+def _apply(chosen: Mapping[str, Any]) -> None:
     variables: dict[str, str | None] = {}
     options: dict[str, Any] = {}
     virtual_count = chosen.get("virtual_gpus", 0)
     virtual_bytes = chosen.get("virtual_gpu_memory", TABLE["virtual_gpu_memory"].default)
     selection = chosen.get("selected_gpus")
 
-    if virtual_count:
+    if selection == "none":
+        virtual_count = 0
+        if diagnosis.gpu_plugin_installed() or startup.users_option("jax_platforms"):
+            options["jax_platforms"] = _platforms_without_gpus()  # Else it would only hide a TPU.
+    elif virtual_count:
         virtual.require_single_process()
         options["jax_platforms"] = virtual.PLATFORMS
         if selection:
@@ -37,13 +53,18 @@ def apply_startup(chosen: Mapping[str, Any]) -> None:
         variables[_ORDER] = os.environ.get(_ORDER, "PCI_BUS_ID")
 
     fraction = chosen.get(FRACTION)
-    if GPU_LIMIT in chosen:
+    is_unified = chosen.get(UNIFIED, startup.users_settings().get(UNIFIED, (False,))[0])
+    if GPU_LIMIT in chosen and selection != "none":
         order = variables.get(_ORDER, startup.users_variable(_ORDER))
         total = virtual_bytes if virtual_count else _largest_card(_gpus_in_use(options), order)
-        fraction = _fraction_for(chosen[GPU_LIMIT], total)
+        fraction = _fraction_for(chosen[GPU_LIMIT], total, is_unified)
     if fraction is not None:
         # With both variables set, jaxlib raises and JAX quietly goes on without the GPU.
         variables |= {startup.FRACTION: repr(fraction), startup.OLD_FRACTION: None}
+    if UNIFIED in chosen:
+        variables[startup.UNIFIED] = "true" if is_unified else None
+    if chosen.get(UNIFIED):
+        _require_unified(chosen, fraction)
     if "preallocate" in chosen:
         variables[startup.PREALLOCATE] = str(chosen["preallocate"]).lower()
     if "allocator" in chosen:
@@ -58,6 +79,28 @@ def apply_startup(chosen: Mapping[str, Any]) -> None:
 
     startup.override(variables, options)
     virtual.arrange(virtual_count, virtual_bytes)
+
+
+def _platforms_without_gpus() -> str:
+    """With the platforms named, JAX does not even start CUDA. Others that the user named stay."""
+    named = (startup.users_option("jax_platforms") or "").split(",")
+    kept = [name for name in named if name and name not in _GPU_PLATFORMS]
+    return ",".join(kept if "cpu" in kept else [*kept, "cpu"])
+
+
+def _require_unified(chosen: Mapping[str, Any], fraction: float | None) -> None:
+    xlas = {name: value for name, (value, _) in startup.users_settings().items()}
+    allocator = chosen.get("allocator", xlas.get("allocator", "default"))
+    if allocator not in startup.UNIFIED_ALLOCATORS:
+        raise SettingsError(
+            f"{UNIFIED} cannot apply with allocator={allocator!r}: only XLA's default allocator "
+            "uses it. Leave one of the two unset."
+        )
+    if fraction is not None and fraction < 1:
+        raise SettingsError(
+            f"{UNIFIED} cannot apply with a limit of {fraction:.0%} of the GPU: XLA would raise it "
+            "to the whole card. Give a fraction of 1 or more, or leave one of the two unset."
+        )
 
 
 def _without_staging() -> dict[str, Any]:
@@ -119,8 +162,8 @@ def _select(selection: str) -> str:
 @functools.cache  # Chosen once, so that a later setting does not move the program to another card.
 def _freest_card(among: tuple[int, ...]) -> int:
     cards = _cards("selected_gpus='auto'", "Name the GPUs, or leave selected_gpus unset.")
-    free = {index: card.free_bytes or 0 for index, card in enumerate(cards)}
-    return max(among or free, key=lambda index: free.get(index, 0))
+    allowed = [card for index, card in enumerate(cards) if index in among or not among]
+    return cards.index(claims.claim(allowed)) if allowed else among[0]
 
 
 def _cards(needed_by: str, way_out: str) -> list[nvml.Card]:
@@ -145,14 +188,17 @@ def _largest_card(ids: list[int] | None, order: str | None) -> int:
     return max([total for i, total in enumerate(totals) if i in (ids or ())] or totals)
 
 
-def _fraction_for(limit: int, total: int) -> float:
-    if limit > total:
+def _fraction_for(limit: int, total: int, is_unified: bool) -> float:
+    if limit > total * (MAX_FRACTION if is_unified else 1):
+        times = f"{MAX_FRACTION} times " if is_unified else ""
+        other_way = "" if is_unified else f", or turn {UNIFIED} on"
         raise SettingsError(
-            f"{GPU_LIMIT}={format_bytes(limit)} is more than the GPU's {format_bytes(total)}. "
-            "Give a smaller size."
+            f"{GPU_LIMIT}={format_bytes(limit)} is more than {times}the GPU's "
+            f"{format_bytes(total)}. Give a smaller size{other_way}."
         )
     fraction = limit / total
-    return fraction if math.floor(total * fraction) == limit else math.nextafter(fraction, 1)
+    is_exact = math.floor(total * fraction) == limit
+    return fraction if is_exact else math.nextafter(fraction, math.inf)
 
 
 _users_precision: list[str | None] = []  # Holds one value while a switch is off.

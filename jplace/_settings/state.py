@@ -11,7 +11,7 @@ from typing import Any
 from jplace._errors import SettingsError, suggestion
 from jplace._runtime import backends, startup
 from jplace._settings.apply import apply_startup, apply_tf32
-from jplace._settings.table import FRACTION, GPU_LIMIT, TABLE
+from jplace._settings.table import FRACTION, GPU_LIMIT, TABLE, UNIFIED, outside_the_card
 
 _PADDLE_VARIABLE = "PADDLE_FRACTION_GPU_MEMORY_TO_USE"
 _TF32 = ("allow_tf32_cublas", "allow_tf32_cudnn")
@@ -102,6 +102,7 @@ def update(given: Mapping[Rank, Mapping[str, Setting]]) -> None:
                 )
 
         after = _in_force(layers)
+        _check_fraction(_chosen(layers).get(FRACTION), after[UNIFIED].value)
         if backends.started():
             _refuse_late_changes(_in_force(_layers), after)
         elif (values := _startup_values(layers)) != _startup_values(_layers):
@@ -109,6 +110,14 @@ def update(given: Mapping[Rank, Mapping[str, Setting]]) -> None:
         if any(name in raws for raws in given.values() for name in _TF32):
             apply_tf32(all(after[name].value for name in _TF32))
         _layers = layers
+
+
+def _check_fraction(fraction: Setting | None, is_unified: bool) -> None:
+    if fraction is not None and fraction.value > 1 and not is_unified:
+        label = FRACTION if fraction.source == "configure" else fraction.source
+        raise outside_the_card(
+            int(fraction.value) if fraction.value % 1 == 0 else fraction.value, label
+        )
 
 
 def _resize_limit() -> None:

@@ -14,7 +14,9 @@ from jplace._sizes import GIB, parse_count, parse_size
 
 FRACTION = "fraction_of_gpu_memory_to_use"
 GPU_LIMIT = "gpu_memory_limit"
+UNIFIED = "unified_memory"
 
+MAX_FRACTION = 20  # Anything more is a percentage.
 MAX_VIRTUAL_GPUS = 256  # Each device costs XLA a few threads.
 MAX_CPU_DEVICES = 1024
 
@@ -60,13 +62,18 @@ def _fraction(value: object, what: str) -> float:
             f"{what}={value!r} is not a fraction. Give a number in (0, 1] such as 0.5, or '50%'. "
             f"For a size, set {GPU_LIMIT}."
         ) from None
-    if not 0 < number <= 1:
-        percent = number if 1 < number <= 100 and not text.endswith("%") else 50
-        raise SettingsError(
-            f"{what}={value!r} is outside (0, 1]. For {percent:g} percent, give "
-            f"{percent / 100:g} or '{percent:g}%'."
-        )
+    if not 0 < number <= MAX_FRACTION:  # Above 1 it needs another setting, which comes later.
+        raise outside_the_card(value, what)
     return number
+
+
+def outside_the_card(value: object, what: str) -> SettingsError:
+    number = startup.as_number(str(value)) or 0
+    percent = number if 1 < number <= 100 else 50
+    return SettingsError(
+        f"{what}={value!r} is outside (0, 1]. For {percent:g} percent, give {percent / 100:g} or "
+        f"'{percent:g}%'. With {UNIFIED} on, it may be up to {MAX_FRACTION}."
+    )
 
 
 def _allocator(value: object, what: str) -> str:
@@ -92,14 +99,14 @@ def _whole_gib(value: object, what: str) -> int:
 def _selection(value: object, what: str) -> str:
     items: list[Any] = [value]
     if isinstance(value, str):
-        if value.strip().lower() == "auto":
-            return "auto"
+        if (word := value.strip().lower()) in ("auto", "none"):
+            return word
         items = value.replace(",", " ").split()
     elif isinstance(value, Iterable):
         items = list(value)
     if not items or not all(str(item).isdecimal() for item in items):
         raise SettingsError(
-            f"{what}={value!r} selects no GPUs. Give numbers like '0,2', or 'auto'."
+            f"{what}={value!r} selects no GPUs. Give numbers like '0,2', 'auto' or 'none'."
         )
     ids = sorted({int(item) for item in items})
     text = ",".join(map(str, ids))
@@ -127,12 +134,13 @@ TABLE = {
         Spec(GPU_LIMIT, parse_size, None, "The same as a size, such as 6GiB."),
         Spec("preallocate", parse_switch, True, "Whether XLA takes its whole share at first use."),
         Spec("allocator", _allocator, "default", "XLA's GPU allocator, such as bfc or cuda_async."),
+        Spec(UNIFIED, parse_switch, False, "Let GPU memory spill to the host: a fraction above 1."),
         Spec("pinned_memory_limit", _whole_gib, None, "Cap on each pinned pool, in whole GiB."),
         Spec(
             "selected_gpus",
             _selection,
             None,
-            "Which of the visible GPUs to use: 0,2, or auto for the freest one.",
+            "Which of the visible GPUs to use: 0,2, none, or auto to claim the freest.",
         ),
         Spec(
             "cpu_devices",

@@ -21,7 +21,8 @@ from jplace._errors import (
     annotate,
     require_callable,
 )
-from jplace._memory import ledger, oom, stats
+from jplace._memory import ledger, stats
+from jplace._oom import note
 from jplace._place.current import as_place
 from jplace._place.place import Place, PlaceLike
 from jplace._place.spelling import AllocationType
@@ -151,7 +152,8 @@ class Offloaded:
                 try:
                     outputs = runner.run(program, traced.trace, arrays, placement, progress)
                 except Exception as error:
-                    oom.explain_all(error)
+                    assert self._place is not None
+                    note.explain_offloaded(error, self._place)
                     raise
             program.has_run = True
             result, refs = traced.trace.result(call, outputs)
@@ -251,7 +253,7 @@ class Offloaded:
                 f"{format_bytes(self._budget)} budget, but {ledger.describe(self._place)} has room "
                 f"for {format_bytes(room)}. Give a budget below that, or free some arrays."
             )
-            oom.explain(error, self._place, program.peak_bytes)
+            note.explain_offloaded(error, self._place, program.peak_bytes)
             raise error
 
 

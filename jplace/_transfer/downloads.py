@@ -12,7 +12,7 @@ import numpy as np
 
 from jplace._errors import OutOfMemoryError, TransferError
 from jplace._memory import ledger, reservations
-from jplace._runtime import capacity, copies, devices, thread_state
+from jplace._runtime import copies, devices, error_texts, thread_state
 from jplace._runtime.fence import Fence
 from jplace._transfer import parallel, staging
 from jplace._transfer.pieces import MOST_BYTES, Piece, Shard, pieces_of
@@ -129,7 +129,7 @@ def _try_through_pinned(device: devices.Device, pieces: list[Piece]) -> bool:
     try:
         reservations.run_reserved([reservations.charge(account, sizes)], run, has_fallback=True)
     except (OutOfMemoryError, jax.errors.JaxRuntimeError) as error:
-        if isinstance(error, OutOfMemoryError) or capacity.is_out_of_memory(error):
+        if isinstance(error, OutOfMemoryError) or error_texts.is_exhausted(error):
             return False
         raise
     return True

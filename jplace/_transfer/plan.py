@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from jplace._errors import OutOfMemoryError
-from jplace._memory import ledger, oom, reservations
+from jplace._memory import ledger, reservations
 from jplace._memory.ledger import Account
 from jplace._memory.refusals import RefusedError
-from jplace._runtime import capacity
+from jplace._oom import note
+from jplace._runtime import error_texts
 from jplace._sizes import format_bytes
 from jplace._transfer.destination import Destination, NumPy
 from jplace._transfer.leaves import BadLeafError
@@ -90,7 +91,7 @@ def execute(plan: TransferPlan, wait: bool = False, has_fallback: bool = False) 
         made = reservations.run_reserved(batches, _run_and_wait if wait else _run, has_fallback)
     except BaseException as error:
         traceback.clear_frames(error.__traceback__)  # They hold the arrays that did land.
-        if isinstance(error, MemoryError) or capacity.is_out_of_memory(error):
+        if isinstance(error, MemoryError) or error_texts.is_exhausted(error):
             raise _out_of_memory(error, plan, has_fallback) from None
         raise
     if len(made) == 1 and len(made[0]) == len(tree.leaves):
@@ -128,5 +129,5 @@ def _out_of_memory(cause: BaseException, plan: TransferPlan, has_fallback: bool)
     )
     cause.__traceback__ = None
     if not has_fallback:
-        oom.explain(error, account.place, asked[account])
+        note.explain_refusal(error, account.place, asked[account])
     return error

@@ -7,6 +7,7 @@
 struct Card {
   int index;  // In PCI order.
   size_t total, used;
+  size_t others = used;  // What another process holds.
   size_t pool_reserved = 0, pool_used = 0, pool_threshold = 0;  // The stream-ordered allocator.
   CUuuid uuid() const {
     CUuuid id;

@@ -1,5 +1,7 @@
 // The little that XLA asks of CUDA's runtime and of cuDNN.
-#include "cards.h"
+#include "memory.h"
+
+enum { CUDNN_STATUS_INTERNAL_ERROR = 4000 };
 
 extern "C" {
 
@@ -15,7 +17,10 @@ int cudaStreamSynchronize(CUstream s) { return cuStreamSynchronize(s); }
 // XLA compiles nothing without a cuDNN handle, though it need not use it.
 size_t cudnnGetVersion() { return 99900; }
 int cudnnGetProperty(int which, int* out) { return *out = which == 0 ? 9 : which == 1 ? 99 : 0, 0; }
-int cudnnCreate(void** out) { return *out = new char, 0; }
+int cudnnCreate(void** out) {
+  return has_room_for("STANDIN_CUDNN_MIB") ? (*out = new char, 0) : CUDNN_STATUS_INTERNAL_ERROR;
+}
+const char* cudnnGetErrorString(int) { return "CUDNN_STATUS_INTERNAL_ERROR"; }
 int cudnnDestroy(void*) { return 0; }
 int cudnnSetStream(void*, CUstream) { return 0; }
 

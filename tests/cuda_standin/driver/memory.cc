@@ -25,6 +25,10 @@ bool charge(Card* card, long bytes) {
   if (bytes > 0 && size_t(bytes) > card->total - card->used) return false;
   return card->used += bytes, true;
 }
+bool has_room_for(const char* variable) {
+  Lock lock(memory_mutex);
+  return !current || number(variable, "0") * MIB <= current->card->total - current->card->used;
+}
 uintptr_t pages(size_t size, int protection) {
   void* made = mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return made == MAP_FAILED ? 0 : uintptr_t(made);
@@ -41,7 +45,7 @@ static CUresult release(uintptr_t base) {
   if (CUcontext context = block_at(base).context) drain(context);
   Block block = forget(base);
   if (!block.size) return base ? CUDA_ERROR_INVALID_VALUE : OK;
-  if (block.kind == DEVICE) charge(block.context->card, -block.size);
+  if (block.kind == DEVICE) charge(block.context->card, block.overflow - block.size);
   count(block.kind == DEVICE ? "free device" : "free pinned", block.size);
   return munmap((void*)base, block.size), OK;
 }
@@ -56,6 +60,15 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
                              OK;
 }
 CUresult cuMemAlloc(CUdeviceptr* out, size_t size) { return allocate(out, size, DEVICE); }
+CUresult cuMemAllocManaged(CUdeviceptr* out, size_t size, unsigned) {
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+  if (!(*out = pages(size))) return CUDA_ERROR_OUT_OF_MEMORY;
+  Card* card = current->card;
+  size_t on_card;
+  Lock{memory_mutex}, card->used += on_card = std::min(size, card->total - card->used);
+  count("alloc managed", size);
+  return remember({*out, size, DEVICE, current, 0, size - on_card}), OK;
+}
 CUresult cuMemFree(CUdeviceptr base) { return release(base); }
 CUresult cuMemHostAlloc(void** out, size_t size, unsigned) {
   return allocate((CUdeviceptr*)out, size, PINNED);

@@ -11,6 +11,7 @@ struct Block {
   Kind kind;
   CUcontext context;
   CUmemGenericAllocationHandle handle = 0;
+  size_t overflow = 0;  // The part of managed memory that the card had no room for.
 };
 
 inline auto& memory_mutex = *new std::mutex;  // Guards the cards' figures too.
@@ -19,4 +20,5 @@ Block block_at(uintptr_t address);
 void remember(Block block);
 Block forget(uintptr_t base);
 bool charge(Card* card, long bytes);  // False if the card is too full.
+bool has_room_for(const char* variable);  // Whether the current card has that many MiB free.
 uintptr_t pages(size_t size, int protection = PROT_READ | PROT_WRITE);

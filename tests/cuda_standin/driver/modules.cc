@@ -18,6 +18,7 @@ struct CUfunc_st {
 };
 
 static CUresult load(CUmodule* out, const void* image) {
+  if (!has_room_for("STANDIN_MODULE_MIB")) return CUDA_ERROR_OUT_OF_MEMORY;
   *out = new CUmod_st{};
   if (strncmp((const char*)image, IMAGE_MAGIC, 8)) return OK;
   uint64_t size;

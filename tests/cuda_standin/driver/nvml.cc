@@ -1,7 +1,9 @@
-// NVML. It sees every card in PCI order, and only this process's use of it.
+// NVML. It sees every card in PCI order. What others hold of one is put down to the parent process.
+#include <unistd.h>
+
 #include "memory.h"
 
-enum { NVML_INVALID_ARGUMENT = 2, NVML_NOT_FOUND = 6, NVML_DRIVER_NOT_LOADED = 9 };
+enum { NVML_INVALID_ARGUMENT = 2, NVML_NOT_FOUND = 6, NVML_TOO_FEW = 7, NVML_DRIVER_NOT_LOADED = 9 };
 // The driver's own, which NVML counts and CUDA does not.
 static const size_t RESERVED = number("STANDIN_RESERVED_MIB", "64") * MIB;
 
@@ -28,6 +30,21 @@ int nvmlDeviceGetMemoryInfo(Card* card, unsigned long long* out) {  // total, fr
   return Lock{memory_mutex}, out[0] = card->total + RESERVED, out[1] = card->total - card->used,
                              out[2] = card->used + RESERVED, 0;
 }
+struct Process {
+  unsigned pid;
+  unsigned long long used;
+  unsigned instance, compute_instance;
+};
+int nvmlDeviceGetComputeRunningProcesses_v3(Card* card, unsigned* n, Process* out) {
+  Lock lock(memory_mutex);
+  std::vector<Process> all;
+  if (card->others) all.push_back({unsigned(getppid()), card->others, ~0u, ~0u});
+  if (size_t own = card->used - card->others) all.push_back({unsigned(getpid()), own, ~0u, ~0u});
+  bool fits = all.size() <= *n;
+  if (fits) std::copy(all.begin(), all.end(), out);
+  return *n = all.size(), fits ? 0 : NVML_TOO_FEW;
+}
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Card*, unsigned* n, Process*) { return *n = 0, 0; }
 int nvmlDeviceGetCurrPcieLinkGeneration(Card*, unsigned* out) { return *out = 4, 0; }
 int nvmlDeviceGetCurrPcieLinkWidth(Card*, unsigned* out) { return *out = 16, 0; }
 int nvmlSystemGetDriverVersion(char* out, unsigned size) {

@@ -1,0 +1,1 @@
+"""Help on running out of memory: what failed, why, and the ways out that fit."""

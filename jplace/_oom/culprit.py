@@ -1,0 +1,132 @@
+"""Which program failed, and on which place."""
+
+import functools
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from jplace._memory import origins
+from jplace._memory.records import PlaceReport
+from jplace._place.current import current_place
+from jplace._place.locate import place_of_memory
+from jplace._place.place import Place
+from jplace._programs.footprint import Footprint, footprint_of
+from jplace._programs.profile import Profile, profile_of
+from jplace._runtime import capacity, devices, executables, host
+from jplace._runtime.devices import Device
+from jplace._runtime.error_texts import Failure
+from jplace._runtime.executables import Executable
+from jplace._runtime.frames import Line
+
+_MOST_CANDIDATES = 4
+_MOST_SEARCHED_FOR_SCRATCH = 8
+
+
+class Program:
+    def __init__(self, executable: Executable) -> None:
+        self.executable = executable
+        self.compiled_at: Line | None = origins.users_line(executable.stack)
+
+    @functools.cached_property
+    def footprint(self) -> Footprint:
+        return footprint_of(self.executable.sizes, self.executable)
+
+    def profile(self, place: Place) -> Profile:
+        return profile_of(self.executable, self.footprint, place)
+
+    def is_one_operation(self, profile: Profile) -> bool:
+        """Whether it is one of JAX's own, called outside `jit`."""
+        name = (self.executable.name or "").removeprefix("jit_").strip("_")
+        at = self.compiled_at and (self.compiled_at.number, self.compiled_at.function)
+        is_jaxs = any(hasattr(each, name) for each in (jax.numpy, jax.lax, jax.nn, jax.random))
+        return is_jaxs and all((h.line, h.function) == at for h in profile.holders if h.line)
+
+
+class Site(NamedTuple):
+    place: Place
+    is_guess: bool
+
+
+def cards() -> list[Device]:
+    return list(devices.topology().by_backend.get("cuda", []))
+
+
+def programs(error: BaseException, failure: Failure) -> list[Program]:
+    """Those that could have made the request, the likeliest first."""
+    if failure.memory == "host" and failure.library:
+        return with_too_much_scratch()
+    if failure.memory not in ("device", "host") or not failure.nbytes or _is_from_a_transfer(error):
+        return []
+    candidates = [Program(each) for each in executables.live() if _is_named(each, failure)]
+    found = [each for each in candidates if _asks_for(each, failure)]
+    lines = users_lines(error)
+    found.sort(key=lambda each: each.compiled_at not in lines)
+    return found[:_MOST_CANDIDATES]
+
+
+def users_lines(error: BaseException) -> list[Line]:
+    calls = ((frame.f_code, number) for frame, number in traceback.walk_tb(error.__traceback__))
+    lines = (Line(code.co_filename, number, code.co_name) for code, number in calls)
+    return [line for line in lines if origins.is_users(line.file)]
+
+
+def _is_from_a_transfer(error: BaseException) -> bool:
+    calls = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, MemoryError) or any(f.f_code.co_name == "device_put" for f, _ in calls)
+
+
+def _is_named(executable: Executable, failure: Failure) -> bool:
+    """Whether all that the error says of the device and of the program holds for it."""
+    on = [device for device in executable.devices if _could_say(device, failure)]
+    # Sizes first: they cost nothing, and a name is read from the program.
+    most = max(executable.sizes.temporaries, executable.sizes.results)
+    if not on or most < (failure.nbytes or 0) - failure.precision - capacity.granule():
+        return False
+    return failure.program is None or executable.name in (failure.program, None)
+
+
+def _could_say(device: Device, failure: Failure) -> bool:
+    if failure.ordinal is not None:
+        return devices.is_cuda(device) and device.local_hardware_id == failure.ordinal
+    is_host = devices.lives_in_host_memory(device)
+    return failure.memory is None or is_host == (failure.memory == "host")
+
+
+def _asks_for(program: Program, failure: Failure) -> bool:
+    footprint, asked = program.footprint, failure.nbytes or 0
+    results = footprint.new_results or (footprint.sizes.results - footprint.sizes.donated,)
+    least, most = asked - failure.precision - capacity.granule(), asked + failure.precision
+    return any(least <= n <= most for n in (footprint.sizes.temporaries, *results) if n)
+
+
+def with_too_much_scratch() -> list[Program]:
+    """XLA's CPU library takes memory that is in none of XLA's figures, and gives no size."""
+    on_the_host = [e for e in executables.live() if devices.lives_in_host_memory(e.devices[0])]
+    available, found = host.memory()[0], []
+    for program in map(Program, on_the_host[:_MOST_SEARCHED_FOR_SCRATCH]):
+        place = place_of_memory(program.executable.devices[0], devices.DEVICE_MEMORY)
+        if (scratch := program.profile(place).scratch) and scratch.nbytes > available:
+            found.append(program)
+    return found
+
+
+def site(failure: Failure, found: Sequence[Program], everywhere: Sequence[PlaceReport]) -> Site:
+    """The place that XLA names, else the program's, else the fullest that could have said this."""
+    is_pinned = failure.memory in ("pinned", "staging")
+    kind = devices.PINNED_MEMORY if is_pinned else devices.DEVICE_MEMORY
+    of_kind = [each for each in everywhere if each.place.memory_kind == kind] or everywhere
+    candidates = [each for each in of_kind if _could_say(each.place.device, failure)] or of_kind
+    used = {device for program in found for device in program.executable.devices}
+    candidates = [each for each in candidates if each.place.device in used] or candidates
+    first = found[0].executable.devices if found else ()
+    current = current_place()
+
+    def likelihood(each: PlaceReport) -> tuple[int, ...]:
+        place = each.place
+        card = capacity.card(place.device) if failure.memory == "card" else None
+        fullness = -(card.free_bytes or 0) if card else each.stats.in_use_bytes
+        return place.device in first, place.type is current.type, fullness, place == current
+
+    return Site(max(candidates, key=likelihood).place, len(candidates) > 1)

@@ -1,0 +1,1 @@
+"""What a compiled program needs, and which of the user's lines need it."""

@@ -1,0 +1,17 @@
+"""The arrays that JAX's caches keep alive."""
+
+import gc
+
+import jax
+from jax.extend.core import ClosedJaxpr, Literal
+
+
+def closed_over_ids() -> set[int]:
+    """Of the arrays that traced functions closed over. Linear in the heap."""
+    values: list[object] = []
+    for each in gc.get_objects():
+        if type(each) is ClosedJaxpr:
+            values += each.consts
+        elif type(each) is Literal:
+            values.append(each.val)
+    return {id(value) for value in values if isinstance(value, jax.Array)}
