@@ -1,11 +1,14 @@
 """A machine with NVIDIA cards, faked at the functions of `pynvml` that jplace calls."""
 
 import dataclasses
+import os
 import types
 
 import pynvml
 
 GIB = 1 << 30
+# Cards are claimed by UUID across the machine, so each test run has its own.
+RUN = os.environ.setdefault("FAKE_NVML_RUN", f"{os.getpid():012x}")
 
 
 @dataclasses.dataclass
@@ -15,10 +18,11 @@ class Handle:
     total: int
     instances: list | None = None
     instance_id: int = 0
+    processes: dict | None = None  # The bytes of each, by id.
 
 
 def uuid(prefix, digit):
-    return f"{prefix}-{digit * 8}-{digit * 4}-{digit * 4}-{digit * 4}-{digit * 12}"
+    return f"{prefix}-{digit * 8}-{digit * 4}-{digit * 4}-{digit * 4}-{RUN}"
 
 
 INSTANCES = [
@@ -47,6 +51,10 @@ def install(cards=CARDS, patch=setattr):
         free = found(handle.free, pynvml.NVML_ERROR_NO_PERMISSION)
         return types.SimpleNamespace(free=free, total=handle.total)
 
+    def processes(handle):
+        held = found(handle.processes, pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return [types.SimpleNamespace(pid=pid, usedGpuMemory=n) for pid, n in held.items()]
+
     missing, unsupported = pynvml.NVML_ERROR_NOT_FOUND, pynvml.NVML_ERROR_NOT_SUPPORTED
     for name, fake in {
         "Init": lambda: sessions.append(1),
@@ -55,6 +63,8 @@ def install(cards=CARDS, patch=setattr):
         "DeviceGetHandleByIndex": lambda n: found(cards[n], pynvml.NVML_ERROR_NO_PERMISSION),
         "DeviceGetUUID": lambda h: found(h.uuid, missing),
         "DeviceGetMemoryInfo": memory,
+        "DeviceGetComputeRunningProcesses": processes,
+        "DeviceGetGraphicsRunningProcesses": lambda h: [],
         "DeviceGetMigMode": lambda h: found(h.instances and [1, 1], unsupported),
         "DeviceGetMaxMigDeviceCount": lambda h: len(h.instances),
         "DeviceGetMigDeviceHandleByIndex": lambda h, n: found(h.instances[n], missing),

@@ -43,9 +43,8 @@ def test_info_does_not_preallocate_but_reports_the_setting(write):
     done = run(program)
     info = json.loads(done.stdout)
     assert "at start: false" in done.stderr
-    assert (
-        " ".join(info)
-        == "format_version versions places settings why_no_gpu problems fast_paths_off"
+    assert " ".join(info) == (
+        "format_version versions places settings why_no_gpu problems fast_paths_off other_processes"
     )
     assert info["settings"]["preallocate"] == {"value": True, "source": "--preallocate"}
 
@@ -190,7 +189,8 @@ def test_run_explains_a_lack_of_memory(write):
     )
     text = command("run", "--virtual_gpus=1", "--place=auto", program, code=1).stderr
     assert "JaxRuntimeError: RESOURCE_EXHAUSTED" in text and "runpy" not in text
-    rows = [line.split() for line in text.splitlines() if "uint8[" in line]
+    live = text.partition("Largest live arrays")[2]
+    rows = [line.split() for line in live.splitlines() if "uint8[" in line]
     assert [(row[0], row[2], row[5].rpartition("/")[2]) for row in rows[:3]] == [
         ("3.0", "gpu:0", "program.py:2"),
         ("2.0", "gpu:0", "program.py:4"),

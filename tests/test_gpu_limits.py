@@ -187,7 +187,7 @@ def test_jplace_refuses_exactly_what_a_growing_pool_cannot_take(preallocate):
         jplace.copy(zeros(100))
         most = zeros(xla()["bytes_limit"] // MIB - 30)
         try:
-            jplace.copy(most)
+            jplace.copy(most).block_until_ready()
         except jplace.OutOfMemoryError as error:
             assert "in pieces" in str(error)
             with pytest.raises(Exception, match="RESOURCE_EXHAUSTED"):  # XLA agrees, at length.

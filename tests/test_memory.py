@@ -275,7 +275,8 @@ def test_explain_oom_lists_the_holders_and_keeps_the_type(gpu):
         exhaust()
     with pytest.raises(plain.type) as caught, jplace.explain_oom(), jplace.explain_oom():
         exhaust()
-    rows = [line.split() for line in notes(caught.value).splitlines() if "test_memory.py" in line]
+    live = notes(caught.value).partition("Largest live arrays")[2]
+    rows = [line.split() for line in live.splitlines() if "test_memory.py" in line]
     assert [(row[0], row[2], int(row[5].rpartition(":")[2])) for row in rows[:3]] == [
         (f"{x.nbytes / MIB}", str(jplace.place_of(x)), line)
         for x, line in ((a, first), (b, second), (c, third))

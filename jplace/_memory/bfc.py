@@ -13,13 +13,19 @@ FIRST_REGION = 2 * MIB
 _MOST_PADDING = 128 * MIB  # XLA hands over a whole block unless it is twice as large, or this much.
 
 
+def region_after(pool_bytes: int) -> int:
+    """The next region's size. It doubles after each region that was not enlarged for its array."""
+    largest = 1 << max(pool_bytes, FIRST_REGION).bit_length() - 1
+    return 2 * largest if pool_bytes == 2 * largest - FIRST_REGION else largest
+
+
 class Pool(NamedTuple):
     """The regions that a pool has, as far as jplace can tell."""
 
     cap: int
     regions: tuple[int, ...] = ()
     next_region: int = FIRST_REGION
-    splits_exactly: bool = False
+    grows_in_place: bool = False  # New memory joins the last region's free block.
 
     def surely_holds(self, in_use: int, sizes: list[int]) -> bool:
         """Whether the arrays fit with no new region, however those in use are spread."""
@@ -34,6 +40,11 @@ class Pool(NamedTuple):
         for size in sizes:
             if self._take(free, size):
                 continue
+            if self.grows_in_place and regions:
+                free[-1] += self.cap - sum(regions)
+                regions[-1] += self.cap - sum(regions)
+                if self._take(free, size):
+                    continue
             if size > self.cap - sum(regions):
                 return None
             was_enough = size <= next_region
@@ -48,6 +59,6 @@ class Pool(NamedTuple):
     def _take(self, free: list[int], size: int) -> bool:
         block = min((each for each in free if each >= size), default=None)
         if block is not None:
-            is_split = self.splits_exactly or block >= 2 * size or block - size >= _MOST_PADDING
+            is_split = block >= 2 * size or block - size >= _MOST_PADDING
             free[free.index(block)] = block - size if is_split else 0
         return block is not None

@@ -116,7 +116,7 @@ def _why_the_pool_cannot(
         growth = min(growth, card.free_bytes)
     if nbytes > unused + growth:
         return _card_is_full(account, nbytes, unused + growth)
-    block = block + growth if capacity.POOL_GROWS_IN_PLACE else max(block, growth)
+    block = block + growth if capacity.pool_grows_in_place() else max(block, growth)
     if largest > block:
         return (
             f"{account.place} cannot take an array of {format_bytes(largest)}: "

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 
 from jplace._memory import bfc, ledger
-from jplace._memory.stats import MemoryStats, memory_stats, room, usage_of
+from jplace._memory.stats import MemoryStats, MemoryUsage, memory_stats, room, usage_of
 from jplace._place.place import Place
-from jplace._runtime import capacity, devices
+from jplace._runtime import capacity, devices, startup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +19,8 @@ class Room:
     def largest_block(self) -> int:
         if self.pool is None:
             return self.nbytes
-        return max(*self.pool.regions, self.pool.cap - sum(self.pool.regions))
+        largest, growth = max(self.pool.regions), self.pool.cap - sum(self.pool.regions)
+        return largest + growth if self.pool.grows_in_place else max(largest, growth)
 
     def holds(self, sizes: Sequence[int]) -> bool:
         rounded = [-(-size // self.granule) * self.granule for size in sizes if size]
@@ -28,11 +29,14 @@ class Room:
         return self.pool is None or self.pool.grown((), rounded) is not None
 
 
-def room_on(place: Place, stats: MemoryStats | None = None) -> Room | None:
+def room_on(place: Place) -> Room | None:
     """None where the place's size is unknown."""
-    known = stats or memory_stats(place)
-    usage = usage_of(place, lambda: known.in_use_bytes)
-    if (nbytes := room(known, usage)) is None:
+    stats = memory_stats(place)
+    return room_given(place, stats, usage_of(place, lambda: stats.in_use_bytes))
+
+
+def room_given(place: Place, stats: MemoryStats, usage: MemoryUsage) -> Room | None:
+    if (nbytes := room(stats, usage)) is None:
         return None
     if place.memory_kind != devices.DEVICE_MEMORY or not devices.is_cuda(place.device):
         return Room(nbytes)
@@ -44,14 +48,14 @@ def room_on(place: Place, stats: MemoryStats | None = None) -> Room | None:
     return Room(nbytes, capacity.granule(), _free_blocks(xla, unused, growth))
 
 
-def _free_blocks(xla: capacity.AllocatorStats, unused: int, growth: int) -> bfc.Pool | None:
+def _free_blocks(xla: capacity.AllocatorStats, unused: int, growth: int) -> bfc.Pool:
     largest = min(xla.largest_free_bytes or unused, unused)
-    rest = unused - largest
-    is_whole = capacity.preallocates() and not xla.pool_bytes
-    if capacity.POOL_GROWS_IN_PLACE or is_whole:
-        largest, growth = largest + growth, 0
+    rest, in_place = unused - largest, capacity.pool_grows_in_place()
+    if capacity.preallocates() and not xla.pool_bytes:  # The first array will bring the pool.
+        starts_small = in_place and startup.fraction() is None
+        share = startup.DEFAULT_FRACTION if starts_small else 1
+        largest = min(growth, int((xla.limit_bytes or 0) * share))
+        growth -= largest
     # Only the largest free block is known. The others are taken to be as large as they can be.
-    blocks = (largest, *[largest] * min(rest // max(largest, 1), 1000), rest % max(largest, 1))
-    next_region = max(bfc.FIRST_REGION, 1 << ((xla.pool_bytes or 1) - 1).bit_length())
-    splits_exactly = capacity.POOL_GROWS_IN_PLACE and capacity.preallocates()
-    return bfc.Pool(sum(blocks) + growth, blocks, next_region, splits_exactly)
+    blocks = (rest % max(largest, 1), *[largest] * (1 + min(rest // max(largest, 1), 1000)))
+    return bfc.Pool(sum(blocks) + growth, blocks, bfc.region_after(xla.pool_bytes or 0), in_place)

@@ -30,17 +30,17 @@ def _by_cause(now: Situation) -> list[str]:
     """A cause counts if it is a quarter of the shortfall or, where that is unknown, of all."""
     found = [cause for find in causes.ALL if (cause := find(now)).ways]
     short = now.shortfall or now.needed
-    least = (now.shortfall or now.needed + now.figures.stats.in_use_bytes) / 4
+    least = now.shortfall or now.needed + now.figures.stats.in_use_bytes
+    # Arrays that pile up fall short by little, and would soon fill what a small saving frees.
+    piled_up = causes.live_arrays(now).nbytes
 
     def rank(cause: causes.Cause) -> tuple[bool, int]:
-        is_first = cause.is_waste and cause.nbytes >= short > 0
+        is_first = cause.is_waste and cause.nbytes >= max(short, piled_up // 2, 1)
         return not is_first, 0 if is_first else -(cause.nbytes // MIB)
 
     ranked = sorted(found, key=rank)
-    shown = [each for each in ranked if each.nbytes and each.nbytes >= min(least, short)]
-    if not now.needed and now.profile is None:  # Nothing says what was asked for.
-        shown = [each for each in ranked if each.nbytes >= least and not each.is_waste]
-    return [way for cause in shown or ranked[:1] for way in cause.ways]
+    shown = [each for each in ranked if each.nbytes >= max(least, piled_up) // 4]
+    return list(dict.fromkeys(way for cause in shown or ranked[:1] for way in cause.ways))
 
 
 def _memory_limit(now: Situation) -> Iterator[str]:
@@ -52,7 +52,7 @@ def _memory_limit(now: Situation) -> Iterator[str]:
 def _fraction(now: Situation) -> Iterator[str]:
     """Only if the fraction is what binds, and a higher one would be enough."""
     place, limit = now.place, now.account.configured_limit
-    binds = now.is_refusal or (now.pool is not None and devices.is_cuda(place.device))
+    binds = now.is_refusal or (now.limit is not None and devices.is_cuda(place.device))
     if place.type is not AllocationType.GPU or limit is None or not binds:
         return
     wanted = now.figures.stats.in_use_bytes + now.needed

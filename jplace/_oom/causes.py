@@ -1,7 +1,7 @@
 """What took the memory, and the change that gives it back. Each function is one cause."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jplace._memory import render
@@ -53,6 +53,12 @@ def temporaries(now: Situation) -> Cause:
     nbytes = sizes.temporaries + sizes.results - sizes.donated - returned + now.scratch_bytes
     is_made = [each for each in made if each.kind == "temporary" or not returned]
     lines = f" ({_largest(is_made)})" if is_made else ""
+    if now.is_one_operation:
+        way = (
+            f"Check the shapes{lines}. If they are meant, work in chunks, or under jax.jit, which "
+            "need not store what lies between two operations."
+        )
+        return Cause(nbytes, [way])
     ways = [
         f"Make what {profile.name} computes smaller{lines}. If the shapes are meant, use a smaller "
         "batch (jplace.find_batch_size gives the largest), or work in chunks, as "
@@ -111,23 +117,28 @@ def weights(now: Situation) -> Cause:
         f"{start} the weights on the host, and write jplace.offload(fn, '{place}') in place of "
         "jax.jit(fn). It takes a training step too."
     ]
-    pinned = GPUPinnedPlace(place.device_id)
-    rooms = [room(each.stats, each.usage) or 0 for each in now.everywhere if each.place == pinned]
-    if place.type is AllocationType.GPU and rooms and rooms[0] > (now.shortfall or 0):
-        ways.append(
-            f"Keep what is seldom used, such as optimizer state, pinned: put(tree, '{pinned}')."
-        )
+    ways += _pin(now)
     if profile is None:
         ways.append(f"Or stream layers by hand, through OffloadStore('{place}', budget=...).")
     return Cause(nbytes, ways)
+
+
+def _pin(now: Situation) -> Iterator[str]:
+    if now.place.type is AllocationType.GPU:
+        pinned = GPUPinnedPlace(now.place.device_id)
+        rooms = (room(p.stats, p.usage) or 0 for p in now.everywhere if p.place == pinned)
+        if next(rooms, 0) > (now.shortfall or 0):
+            way = "Keep what is seldom used, such as optimizer state, pinned"
+            yield f"{way}: put(tree, '{pinned}')."
 
 
 def live_arrays(now: Situation) -> Cause:
     holders = now.other_arrays[0]
     if (nbytes := sum(each.nbytes for each in holders) - _idle_bytes(now)) <= 0:
         return NONE
-    way = f"Free what is no longer needed of {format_bytes(nbytes)} in live arrays"
-    return Cause(nbytes, [f"{way}: {_largest(holders)}."])
+    others = "Live arrays" if now.profile is None else "Live arrays that the call does not use"
+    way = f"{others} take {format_bytes(nbytes)}: {_largest(holders)}. Drop those no longer needed."
+    return Cause(nbytes, [way, *_pin(now)])
 
 
 def cached_arrays(now: Situation) -> Cause:
@@ -217,7 +228,9 @@ def fragmentation(now: Situation) -> Cause:
     way = f"{found} Start with allocator='cuda_async', which can join free pieces"
     if not capacity.preallocates():
         way += ", or with preallocate=True, which makes the pool one block"
-    return Cause(now.needed, [f"{way}. Making long-lived arrays first helps too."], is_waste=True)
+    return Cause(
+        now.room.nbytes, [f"{way}. Making long-lived arrays first helps too."], is_waste=True
+    )
 
 
 ALL = (

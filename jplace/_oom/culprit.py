@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax
 
-from jplace._memory import origins
+from jplace._memory import origins, stats
 from jplace._memory.records import PlaceReport
 from jplace._place.current import current_place
 from jplace._place.locate import place_of_memory
@@ -57,12 +57,16 @@ def programs(error: BaseException, failure: Failure) -> list[Program]:
     """Those that could have made the request, the likeliest first."""
     if failure.memory == "host" and failure.library:
         return with_too_much_scratch()
-    if failure.memory not in ("device", "host") or not failure.nbytes or _is_from_a_transfer(error):
+    if failure.memory not in ("device", "host") or not failure.nbytes:
+        return []
+    if failure.program is None and _is_from_a_transfer(error):
         return []
     candidates = [Program(each) for each in executables.live() if _is_named(each, failure)]
     found = [each for each in candidates if _asks_for(each, failure)]
-    lines = users_lines(error)
-    found.sort(key=lambda each: each.compiled_at not in lines)
+    lines, current = users_lines(error), current_place().device
+    if not found:
+        found = [each for each in candidates if _uploads(each, failure, lines)]
+    found.sort(key=lambda p: (p.compiled_at not in lines, current not in p.executable.devices))
     return found[:_MOST_CANDIDATES]
 
 
@@ -74,14 +78,15 @@ def users_lines(error: BaseException) -> list[Line]:
 
 def _is_from_a_transfer(error: BaseException) -> bool:
     calls = traceback.walk_tb(error.__traceback__)
-    return isinstance(error, MemoryError) or any(f.f_code.co_name == "device_put" for f, _ in calls)
+    return any(frame.f_code.co_name == "device_put" for frame, _ in calls)
 
 
 def _is_named(executable: Executable, failure: Failure) -> bool:
     """Whether all that the error says of the device and of the program holds for it."""
     on = [device for device in executable.devices if _could_say(device, failure)]
     # Sizes first: they cost nothing, and a name is read from the program.
-    most = max(executable.sizes.temporaries, executable.sizes.results)
+    sizes = executable.sizes
+    most = max(sizes.temporaries, sizes.results, sizes.arguments)
     if not on or most < (failure.nbytes or 0) - failure.precision - capacity.granule():
         return False
     return failure.program is None or executable.name in (failure.program, None)
@@ -95,17 +100,28 @@ def _could_say(device: Device, failure: Failure) -> bool:
 
 
 def _asks_for(program: Program, failure: Failure) -> bool:
-    footprint, asked = program.footprint, failure.nbytes or 0
+    footprint = program.footprint
     results = footprint.new_results or (footprint.sizes.results - footprint.sizes.donated,)
-    least, most = asked - failure.precision - capacity.granule(), asked + failure.precision
-    return any(least <= n <= most for n in (footprint.sizes.temporaries, *results) if n)
+    return any(map(failure.could_be, (footprint.sizes.temporaries, *results)))
+
+
+def _uploads(program: Program, failure: Failure, lines: list[Line]) -> bool:
+    """A call uploads its host arguments, but so may any other code. This needs a second sign."""
+    footprint = program.footprint
+    if not any(failure.could_be(each.nbytes) for each in footprint.arguments or ()):
+        return False
+    place = place_of_memory(program.executable.devices[0], devices.DEVICE_MEMORY)
+    figures = stats.memory_stats(place)
+    most = figures.in_use_bytes + (stats.room(figures, stats.memory_usage(place)) or 0)
+    return program.compiled_at in lines or footprint.total_bytes > most
 
 
 def with_too_much_scratch() -> list[Program]:
     """XLA's CPU library takes memory that is in none of XLA's figures, and gives no size."""
-    on_the_host = [e for e in executables.live() if devices.lives_in_host_memory(e.devices[0])]
+    newest = executables.live(_MOST_SEARCHED_FOR_SCRATCH)
+    on_the_host = [each for each in newest if devices.lives_in_host_memory(each.devices[0])]
     available, found = host.memory()[0], []
-    for program in map(Program, on_the_host[:_MOST_SEARCHED_FOR_SCRATCH]):
+    for program in map(Program, on_the_host):
         place = place_of_memory(program.executable.devices[0], devices.DEVICE_MEMORY)
         if (scratch := program.profile(place).scratch) and scratch.nbytes > available:
             found.append(program)

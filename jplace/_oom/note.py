@@ -11,9 +11,10 @@ from jplace._memory.report import MemoryReport, memory_report
 from jplace._oom import advice, causes, culprit
 from jplace._oom.detection import failures_in
 from jplace._oom.situation import Situation
-from jplace._place.place import Place
+from jplace._place.current import device_count
+from jplace._place.place import CPUPlace, Place
 from jplace._programs import display
-from jplace._runtime import backends, executables, nvml
+from jplace._runtime import backends, capacity, executables, nvml
 from jplace._runtime.error_texts import Failure
 from jplace._sizes import format_bytes
 
@@ -65,6 +66,12 @@ def explain(error: BaseException) -> None:
         _note(each, failure)
 
 
+def explain_as(error: BaseException, cause: BaseException) -> None:
+    explain(cause)
+    for note in _ours(cause):
+        annotate(error, note)
+
+
 def explain_refusal(error: BaseException, place: Place, nbytes: int) -> None:
     _note(error, Failure(nbytes=nbytes), place)
 
@@ -100,8 +107,11 @@ def _paragraphs(
     if not backends.started():
         return [] if failure.memory == "host" else _before_the_start()
     report, is_refusal = memory_report(), isinstance(error, OutOfMemoryError)
-    if place is None and is_refusal:  # Its own text has the way out.
-        return [_figures(report, None)]
+    if place is None and isinstance(error, MemoryError):
+        # jplace's own text has the way out, and JAX_PLATFORMS can leave the CPU out.
+        if is_refusal or not device_count("cpu"):
+            return [_figures(report, None)]
+        place = CPUPlace()
     programs, remarks = [], []
     try:
         programs = [] if place else culprit.programs(error, failure)
@@ -151,7 +161,7 @@ def _summary(now: Situation) -> Iterator[str]:
         yield f"{now.profile.name} needs {format_bytes(needs)} on {place}{has}."
         if (made := causes.made_by_the_program(now)) and 10 * made[0].nbytes >= needs:
             yield f"{format_bytes(made[0].nbytes)} of it is {causes.named(made[0])}."
-    if total is not None and (failure.nbytes or 0) > total:
+    if total is not None and (failure.nbytes or 0) > total and not capacity.uses_unified_memory():
         yield (
             f"The request ({format_bytes(failure.nbytes)}) is larger than all of {now.place} "
             f"({format_bytes(total)})."

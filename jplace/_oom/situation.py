@@ -8,7 +8,7 @@ from typing import Any
 from jplace._memory import ledger, origins, processes
 from jplace._memory.records import MemoryHolder, PlaceReport
 from jplace._memory.report import holders_of
-from jplace._memory.room import Room, room_on
+from jplace._memory.room import Room, room_given
 from jplace._place.place import Place
 from jplace._programs.profile import Profile
 from jplace._runtime import buffers, caches, capacity, devices, nvml
@@ -43,15 +43,16 @@ class Situation:
 
     @functools.cached_property
     def limit(self) -> int | None:
-        if self.is_refusal or not devices.is_cuda(self.place.device):
-            return self.account.limit() if self.is_refusal else self.account.configured_limit
-        if self.account.is_pinned:
+        if self.is_refusal:
+            return self.account.limit()
+        if self.account.is_pinned or not devices.is_cuda(self.place.device):
             return self.account.configured_limit
-        return self.pool and self.pool.limit_bytes
+        return capacity.xlas_limit(self.place.device)
 
     @functools.cached_property
     def room(self) -> Room | None:
-        return room_on(self.place, dataclasses.replace(self.figures.stats, limit_bytes=self.limit))
+        stats = dataclasses.replace(self.figures.stats, limit_bytes=self.limit)
+        return room_given(self.place, stats, self.figures.usage)
 
     @functools.cached_property
     def _matched(self) -> tuple[list[int], list[Any]]:
@@ -62,7 +63,14 @@ class Situation:
             return [self.failure.nbytes or 0], arrays
         footprint = self.profile.footprint
         missing, others = footprint.match(arrays[::-1])
-        return [*footprint.allocations(missing), self.scratch_bytes], others
+        # What the call got before it failed is still in use, and is in no live array.
+        unexplained = self.figures.stats.in_use_bytes - sum(buffers.sizes(arrays))
+        allocations = footprint.allocations(missing)
+        refused = max((n for n, x in enumerate(allocations) if self.failure.could_be(x)), default=0)
+        for n, nbytes in sorted(enumerate(allocations), key=lambda pair: -pair[1]):
+            if nbytes <= unexplained and n != refused:
+                allocations[n], unexplained = 0, unexplained - nbytes
+        return [*allocations, self.scratch_bytes], others
 
     @property
     def scratch_bytes(self) -> int:

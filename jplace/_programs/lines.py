@@ -1,5 +1,6 @@
 """Which of the user's lines an instruction comes from, and which pass."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -69,6 +70,25 @@ class Lines:
                 return origin
         found = next((each for each in inherited if each.line), stacking or Origin())
         return Origin(found.line, self.own(instruction).phase or found.phase)
+
+    def of_growth(
+        self, fused: Computation, root: Message, shape: tuple[int, ...], otherwise: Origin
+    ) -> Origin:
+        """The line in a fusion that first combines small arrays into one as large as its output."""
+        size, inside = math.prod(shape), fused.instructions
+        read = {root.id}
+        varying: set[int] = set()  # Made from arrays, and not from constants alone.
+        for each in reversed(list(inside.values())):
+            read.update(each.operands if each.id in read else ())
+        for each in inside.values():
+            is_array = each.opcode in ("parameter", "iota") and math.prod(each.shape.dimensions) > 1
+            if is_array or varying.intersection(each.operands):
+                varying.add(each.id)
+            combines = len(varying.intersection(each.operands)) > 1
+            is_large = each.id in read and math.prod(each.shape.dimensions) >= size
+            if combines and is_large and (origin := self.own(each)).line is not None:
+                return origin if origin.phase == otherwise.phase else otherwise
+        return otherwise
 
     @staticmethod
     def _sources(

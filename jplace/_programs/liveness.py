@@ -6,6 +6,7 @@ conditional as its branches one after another.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -18,6 +19,7 @@ from jplace._runtime.hlo import ArrayType, Message
 
 _SAME_BUFFER = frozenset({"bitcast", "opt-barrier", "add-dependency", "domain"})
 _MOST_SOURCES = 8  # Keeps a sum of many arguments linear.
+_GROWTH = 16  # A result this many times its largest operand comes from a broadcast.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -149,6 +151,8 @@ class Liveness:
         outputs = operations.outputs(instruction, len(types), fused)
         for type_, output in zip(types, outputs, strict=True):
             origin = self.lines.of_output(instruction, output.root, fused, given)
+            if fused is not None and _is_grown(type_, arrays):
+                origin = self.lines.of_growth(fused, output.root, type_.shape, origin)
             made.append(self._write(type_, origin, output, arrays))
             if is_stacking(output.root):
                 made[-1].loop = self.lines.own(output.root).line
@@ -221,6 +225,11 @@ class Liveness:
         sources = frozenset(n for each in made for n in each.sources)
         self._buffers.append(Buffer(hlo.array_type(shape), self.steps, self.steps, origin, sources))
         return self._buffers[-1]
+
+
+def _is_grown(result: ArrayType, operands: list[Buffer | None]) -> bool:
+    size = math.prod(result.shape)
+    return all(_GROWTH * math.prod(each.type.shape) <= size for each in operands if each)
 
 
 def _computation(message: Message) -> Computation:

@@ -17,7 +17,6 @@ Memory: TypeAlias = tuple[Device, str]  # A device and a memory kind.
 Buffers: TypeAlias = dict[int, Any]  # Address -> the oldest single-device array at that address.
 _Shard: TypeAlias = tuple[Buffers, Any, Any]  # Where it counts, the shard, and the array to name.
 
-_ADDRESSES_NEVER_BLOCK = jax.__version_info__ < (0, 11)
 _PATIENCE_S = 0.1
 # What an array raises that was deleted or donated meanwhile, or whose computation failed.
 _GONE = (RuntimeError, ValueError, TypeError, AttributeError)
@@ -51,8 +50,8 @@ def _collector_paused() -> Iterator[None]:
 def live_buffers(memories: Collection[Memory], *, patient: bool = True) -> dict[Memory, Buffers]:
     """Never fails because an array does, and waits for the device only briefly, if `patient`.
 
-    From JAX 0.11 on, asking for the address of an array that is still being computed blocks with
-    the GIL held, which can deadlock. Such an array counts by itself, even if it is an alias.
+    Asking for the address of an array that is still being computed can block with the GIL held,
+    and so deadlock. Such an array counts by itself, even if it is an alias.
     """
     found: dict[Memory, Buffers] = {memory: {} for memory in memories}
     pending: list[_Shard] = []
@@ -99,7 +98,9 @@ def _homes(sharding: Any, found: dict[Memory, Buffers]) -> list[Buffers]:
 def _collect(shards: Iterable[_Shard], pending: list[_Shard]) -> None:
     for buffers, shard, owner in shards:
         try:
-            if _ADDRESSES_NEVER_BLOCK or shard.is_ready():
+            if shard.is_ready():
+                # Raises if its program failed. Its address would then hang or abort the process.
+                shard.block_until_ready()
                 buffers.setdefault(shard.unsafe_buffer_pointer(), owner)
             else:
                 pending.append((buffers, shard, owner))

@@ -9,8 +9,6 @@ import jax
 from jplace._runtime import cuda, devices, host, nvml, startup, virtual
 from jplace._runtime.devices import Device
 
-# From JAX 0.12 a pool on the card grows at its end, so a free block there grows with it.
-POOL_GROWS_IN_PLACE = jax.__version_info__ >= (0, 12)
 _ROUNDING = 2 << 20  # Of its limit, by XLA.
 
 
@@ -59,9 +57,19 @@ def limit(device: Device, memory_kind: str) -> int | None:
         xlas = None  # cuda_async reports a limit, and does not keep to it.
     elif startup.allocator() != "platform":
         return xlas
-    # XLA ignores the fraction here, so only one that was asked for binds.
+    # XLA ignores the fraction here, but for vmm, so only one that was asked for binds.
     whole, share = cuda.card(device.local_hardware_id), startup.fraction()
+    if share is None and startup.allocator() == "vmm":
+        share = startup.DEFAULT_FRACTION
     return xlas if whole is None or share is None else math.floor(whole.total_bytes * share)
+
+
+def xlas_limit(device: Device) -> int | None:
+    """The limit that XLA itself keeps to on a CUDA device."""
+    if startup.allocator() == "vmm":
+        return limit(device, devices.DEVICE_MEMORY)
+    stats = allocator_stats(device, devices.DEVICE_MEMORY)
+    return None if stats is None or stats.pool_bytes is None else stats.limit_bytes
 
 
 def asks_the_driver(device: Device, memory_kind: str) -> bool:
@@ -79,6 +87,11 @@ def granule() -> int:
 
 def preallocates() -> bool:
     return startup.preallocates() and startup.allocator() in ("default", "bfc", "cuda_async")
+
+
+def pool_grows_in_place() -> bool:
+    """From JAX 0.12 a preallocated pool grows at its end, so a free block there grows with it."""
+    return jax.__version_info__ >= (0, 12) and preallocates()
 
 
 def uses_unified_memory() -> bool:

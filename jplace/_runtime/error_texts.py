@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import jax
 
+from jplace._runtime import capacity
+
 # "card" is the part of a GPU that lies outside XLA's pool. "staging" is XLA's pool for uploads.
 Memory: TypeAlias = Literal["device", "card", "pinned", "staging", "host"]
 
@@ -51,6 +53,11 @@ class Failure(NamedTuple):
     program: str | None = None
     library: str | None = None
     is_certain: bool = True  # Otherwise other faults have the same words.
+
+    def could_be(self, nbytes: int) -> bool:
+        """Whether a buffer of this size would have made the request."""
+        excess = (self.nbytes or 0) - nbytes
+        return nbytes > 0 and -self.precision <= excess <= self.precision + capacity.granule()
 
 
 def is_exhausted(error: BaseException) -> bool:

@@ -88,9 +88,9 @@ def _clients() -> list[Any]:
     return list(jax.extend.backend.backends().values())
 
 
-def live() -> list[Executable]:
-    """Each backend's, the newest first."""
-    return [Executable(each) for client in _clients() for each in client.live_executables()]
+def live(most: int | None = None) -> list[Executable]:
+    """Each backend's, or its `most` newest. The newest come first."""
+    return [Executable(each) for client in _clients() for each in client.live_executables()[:most]]
 
 
 # XLA reports a lack of memory late, when `jax.jit(jax.grad(f))(x)` has dropped its program. So

@@ -24,11 +24,16 @@ _IDLE_WITHIN_S = 0.002
 
 
 def device_get(sources: list[Source], _: object) -> list[np.ndarray]:
-    return _get([copies.reading_alias(source.data) for source in sources])
+    return _get([copies.reading_alias(_awaited(source.data)) for source in sources])
 
 
 def view(sources: list[Source], _: object) -> list[np.ndarray]:
-    return _get([source.data for source in sources])
+    return _get([_awaited(source.data) for source in sources])
+
+
+def _awaited(array: Any) -> Any:
+    """On the CPU, reading the result of a program that found no memory hangs or aborts."""
+    return array.block_until_ready()
 
 
 def _get(arrays: list[Any]) -> list[np.ndarray]:
@@ -58,11 +63,11 @@ def _past_the_guard() -> contextlib.AbstractContextManager[Any]:
     return jax.transfer_guard_device_to_host("allow") if is_guarded else contextlib.nullcontext()
 
 
-def in_pieces(sources: list[Source], to: object) -> list[np.ndarray]:
+def in_pieces(sources: list[Source], _: object) -> list[np.ndarray]:
     """From CUDA devices into warm host memory, through a bounded amount of pinned memory."""
     is_little = len(sources) < _FEW and sum(source.nbytes for source in sources) < staging.LARGE
     if is_little or thread_state.guards_explicit("device_to_host", "device_to_device"):
-        return device_get(sources, to)
+        return _get([copies.reading_alias(source.data) for source in sources])
     results = []
     shards: dict[devices.Device, list[Shard]] = collections.defaultdict(list)
     scattered: list[parallel.Pair] = []  # Large shards that are no contiguous part of the result.

@@ -5,6 +5,8 @@ import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import jax
+
 from jplace._errors import OutOfMemoryError
 from jplace._memory import ledger, reservations
 from jplace._memory.ledger import Account
@@ -120,6 +122,11 @@ def _out_of_memory(cause: BaseException, plan: TransferPlan, has_fallback: bool)
         asked.update(dict.fromkeys(accounts, sum(sizes)))
     if not asked:  # A download: the host has run out.
         return cause
+    if not isinstance(cause, OutOfMemoryError) and (earlier := _failure_of_a_source(plan)):
+        error = OutOfMemoryError(f"The array to move ran out of memory as it was made ({earlier}).")
+        if not has_fallback:
+            note.explain_as(error, earlier)
+        return error
     account = cause.account if isinstance(cause, RefusedError) else asked.most_common(1)[0][0]
     error = OutOfMemoryError(
         str(cause)
@@ -131,3 +138,14 @@ def _out_of_memory(cause: BaseException, plan: TransferPlan, has_fallback: bool)
     if not has_fallback:
         note.explain_refusal(error, account.place, asked[account])
     return error
+
+
+def _failure_of_a_source(plan: TransferPlan) -> BaseException | None:
+    """JAX raises a program's error where its result is first used, which may be here."""
+    for source in plan.tree.sources:
+        try:
+            if isinstance(source.data, jax.Array) and not source.data.is_deleted():
+                source.data.block_until_ready()
+        except Exception as error:
+            return error.with_traceback(None) if error_texts.is_exhausted(error) else None
+    return None
