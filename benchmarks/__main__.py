@@ -20,6 +20,7 @@ BENCHMARKS = (
     "streaming",
     "offload",
     "memory",
+    "holders",
     "scale",
     "bus",
 )

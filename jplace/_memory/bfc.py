@@ -25,7 +25,7 @@ class Pool(NamedTuple):
     cap: int
     regions: tuple[int, ...] = ()
     next_region: int = FIRST_REGION
-    grows_in_place: bool = False  # New memory joins the last region's free block.
+    grows_in_place: bool = False  # New memory joins the last region, if no array lies at its end.
 
     def surely_holds(self, in_use: int, sizes: list[int]) -> bool:
         """Whether the arrays fit with no new region, however those in use are spread."""
@@ -40,7 +40,7 @@ class Pool(NamedTuple):
         for size in sizes:
             if self._take(free, size):
                 continue
-            if self.grows_in_place and regions:
+            if self.grows_in_place and regions and free == regions:
                 free[-1] += self.cap - sum(regions)
                 regions[-1] += self.cap - sum(regions)
                 if self._take(free, size):

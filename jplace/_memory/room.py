@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jplace._memory import bfc, ledger
 from jplace._memory.stats import MemoryStats, MemoryUsage, memory_stats, room, usage_of
 from jplace._place.place import Place
-from jplace._runtime import capacity, devices, startup
+from jplace._runtime import buffers, capacity, devices, startup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,14 +19,17 @@ class Room:
     def largest_block(self) -> int:
         if self.pool is None:
             return self.nbytes
-        largest, growth = max(self.pool.regions), self.pool.cap - sum(self.pool.regions)
-        return largest + growth if self.pool.grows_in_place else max(largest, growth)
+        return max(*self.pool.regions, self.pool.cap - sum(self.pool.regions))
 
     def holds(self, sizes: Sequence[int]) -> bool:
-        rounded = [-(-size // self.granule) * self.granule for size in sizes if size]
+        rounded = [_rounded(size, self.granule) for size in sizes if size]
         if sum(rounded) > self.nbytes:
             return False
         return self.pool is None or self.pool.grown((), rounded) is not None
+
+
+def _rounded(nbytes: int, granule: int) -> int:
+    return -(-nbytes // granule) * granule
 
 
 def room_on(place: Place) -> Room | None:
@@ -40,7 +43,11 @@ def room_given(place: Place, stats: MemoryStats, usage: MemoryUsage) -> Room | N
         return None
     if place.memory_kind != devices.DEVICE_MEMORY or not devices.is_cuda(place.device):
         return Room(nbytes)
-    xla = capacity.allocator_stats(*ledger.account_of(place).memory)
+    memory = ledger.account_of(place).memory
+    xla = capacity.allocator_stats(*memory)
+    if xla is None and (limit := capacity.xlas_limit(place.device)):  # It counts whole pages.
+        sizes = buffers.sizes(buffers.live_buffers([memory])[memory].values())
+        nbytes = max(0, min(nbytes, limit - sum(_rounded(n, capacity.granule()) for n in sizes)))
     if xla is None or xla.pool_bytes is None or xla.limit_bytes is None:
         return Room(nbytes, capacity.granule())
     unused = xla.pool_bytes - xla.in_use_bytes
@@ -58,4 +65,5 @@ def _free_blocks(xla: capacity.AllocatorStats, unused: int, growth: int) -> bfc.
         growth -= largest
     # Only the largest free block is known. The others are taken to be as large as they can be.
     blocks = (rest % max(largest, 1), *[largest] * (1 + min(rest // max(largest, 1), 1000)))
-    return bfc.Pool(sum(blocks) + growth, blocks, bfc.region_after(xla.pool_bytes or 0), in_place)
+    joins = in_place and not xla.in_use_bytes  # XLA fills such a pool from its end.
+    return bfc.Pool(sum(blocks) + growth, blocks, bfc.region_after(xla.pool_bytes or 0), joins)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from jplace._memory import ledger
 from jplace._memory.stats import room
 from jplace._oom import causes
+from jplace._oom.causes import HIGHEST_USEFUL_FRACTION
 from jplace._oom.situation import Situation
 from jplace._place.current import is_accelerator
 from jplace._place.spelling import AllocationType
@@ -14,7 +15,6 @@ from jplace._settings.state import settings
 from jplace._settings.table import FRACTION, GPU_LIMIT
 from jplace._sizes import GIB, MIB, format_bytes
 
-_HIGHEST_USEFUL_FRACTION = 0.95  # CUDA's libraries need the rest.
 _FOR_LIBRARIES = 2 * GIB  # Or a quarter of a small card.
 
 
@@ -76,11 +76,11 @@ def _share_for(now: Situation, wanted: int) -> float | None:
         total = math.floor(total / max(1.0, capacity.fraction(device)))
     if total is None:
         return None
-    if capacity.uses_unified_memory() and wanted > total * _HIGHEST_USEFUL_FRACTION:
+    if capacity.uses_unified_memory() and wanted > total * HIGHEST_USEFUL_FRACTION:
         return math.ceil(11 * wanted / total) / 10 if wanted <= total + host.memory()[0] else None
     has_the_room = available is None or now.needed <= available or capacity.uses_unified_memory()
-    is_enough = has_the_room and wanted <= total * _HIGHEST_USEFUL_FRACTION
-    return _HIGHEST_USEFUL_FRACTION if is_enough else None
+    is_enough = has_the_room and wanted <= total * HIGHEST_USEFUL_FRACTION
+    return HIGHEST_USEFUL_FRACTION if is_enough else None
 
 
 def _other_devices(now: Situation) -> Iterator[str]:

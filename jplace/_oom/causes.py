@@ -12,8 +12,11 @@ from jplace._place.current import is_accelerator
 from jplace._place.place import GPUPinnedPlace
 from jplace._place.spelling import AllocationType
 from jplace._programs.holders import ProgramHolder
-from jplace._runtime import capacity, devices, nvml
+from jplace._runtime import capacity, devices, nvml, startup
+from jplace._settings.table import FRACTION
 from jplace._sizes import format_bytes
+
+HIGHEST_USEFUL_FRACTION = 0.95  # CUDA's libraries need the rest.
 
 
 class Cause(NamedTuple):
@@ -228,6 +231,10 @@ def fragmentation(now: Situation) -> Cause:
     way = f"{found} Start with allocator='cuda_async', which can join free pieces"
     if not capacity.preallocates():
         way += ", or with preallocate=True, which makes the pool one block"
+    elif capacity.pool_grows_in_place() and startup.fraction() is None:
+        whole = HIGHEST_USEFUL_FRACTION * (pool.limit_bytes or 0)
+        if (pool.pool_bytes or 0) < pool.in_use_bytes + now.needed <= whole:
+            way += f", or with {FRACTION}={HIGHEST_USEFUL_FRACTION}, which makes the pool one block"
     return Cause(
         now.room.nbytes, [f"{way}. Making long-lived arrays first helps too."], is_waste=True
     )

@@ -82,7 +82,8 @@ def asks_the_driver(device: Device, memory_kind: str) -> bool:
 
 def granule() -> int:
     """What the GPU allocator rounds a request up to."""
-    return _ROUNDING if startup.allocator() == "vmm" else 256
+    by_pages = ("vmm", "address", "platform") if jax.__version_info__ >= (0, 11) else ("vmm",)
+    return _ROUNDING if startup.allocator() in by_pages else 256
 
 
 def preallocates() -> bool:

@@ -98,6 +98,10 @@ def one_result(_):
     return jax.jit(lambda: jnp.ones(10 * MIB))()
 
 
+def beyond_the_first_pool(_):
+    return array(1), jax.jit(lambda: jnp.ones(13 * MIB))().block_until_ready()
+
+
 def large_result(_):
     return jax.jit(lambda: jnp.ones(40 * MIB))()
 

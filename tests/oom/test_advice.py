@@ -87,6 +87,16 @@ def test_a_pool_that_grew_in_regions():
     assert outcome("regions", **{FRACTION: "1"}, JPLACE_PREALLOCATE="true") == "ran"
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the pool does not grow past 75%")
+def test_a_pool_that_may_grow_but_not_in_one_piece():
+    first = ways_in(outcome("beyond_the_first_pool"))[0]
+    assert "63.0 MiB is free on gpu:0, but the largest free block has 47.0 MiB" in first
+    assert (
+        outcome("beyond_the_first_pool", **{FRACTION: re.search(r"use=([\d.]+)", first)[1]})
+        == "ran"
+    )
+
+
 def test_another_process():
     ways = ways_in(outcome("one_result", cards="64:40,64", JPLACE_SELECTED_GPUS="0"))
     assert re.match(rf"On gpu:0, process {os.getpid()} \(.*\) holds 40.0 MiB", ways[0])

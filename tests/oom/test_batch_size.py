@@ -92,7 +92,7 @@ def test_bad_input(make_args, options, error, reason):
 @pytest.mark.parametrize(
     "settings",
     [
-        "gpu_memory_limit='48MiB'",
+        "",
         "gpu_memory_limit='48MiB', preallocate=False",
         "allocator='cuda_async'",
         *(["allocator='vmm'"] if "vmm" in ALLOCATORS else []),

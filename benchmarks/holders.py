@@ -1,0 +1,78 @@
+"""What it costs to look inside a program, and how many compilations find a batch size."""
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import jplace
+from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gpu
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+import gpt2
+
+OPTIMIZER = optax.adamw(1e-4)
+
+
+def training_step(layers: int) -> tuple[Any, Any]:
+    """A new jitted step of GPT-2 with that many layers, and its arguments for n sequences."""
+
+    def step(params: Any, state: Any, tokens: jax.Array) -> Any:
+        gpt2.LAYERS = layers
+        loss, gradients = jax.value_and_grad(gpt2.loss)(params, tokens)
+        updates, state = OPTIMIZER.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state, loss
+
+    shapes = {name: shape for name, shape in gpt2.SHAPES.items() if not name.startswith("h.")}
+    for name, shape in gpt2.SHAPES.items():
+        if name.startswith("h.0."):
+            shapes |= {f"h.{n}.{name[4:]}": shape for n in range(layers)}
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    state = jax.eval_shape(OPTIMIZER.init, params)
+
+    def arguments(n: int) -> tuple[Any, ...]:
+        return params, state, jax.ShapeDtypeStruct((n, 513), jnp.int32)
+
+    return jax.jit(step, donate_argnums=(0, 1)), arguments
+
+
+def holders() -> None:
+    """JAX has cached the compilation by the second estimate, which thus times all the rest."""
+    steps = {layers: training_step(layers) for layers in (12, 3)}
+    calls, compiled, compile_s = {}, {}, {}
+    for layers, (step, arguments) in steps.items():
+        lowered = step.lower(*arguments(4))
+        compile_s[layers] = seconds_of(lambda: compiled.update({layers: lowered.compile()}))  # noqa: B023
+        calls[layers] = functools.partial(jplace.estimate_memory, step, *arguments(4))
+    whole, quarter = interleave(*calls.values(), rounds=7)
+    peer = [compile_s[12]] * len(whole)
+    report("the holders of a GPT-2 training step", whole, "compiling it", peer, at_most=0.5)
+    a, b = [each / 12 for each in whole], [each / 3 for each in quarter]
+    report("a layer's holders, among 12", a, "one's among 3", b, at_most=1.3)
+
+    estimate, xla = calls[12](), compiled[12].memory_analysis()
+    temporaries = [each for each in estimate.holders if each.kind == "temporary"]
+    unnamed = sum(each.nbytes for each in temporaries if each.line is None)
+    report_size("temporaries with no line", unnamed, "all", sum(h.nbytes for h in temporaries), 0.1)
+    peak = sum(each.nbytes for each in estimate.holders if each.kind != "unattributed")
+    report_size("the holders' peak", peak, "XLA's total", estimate.total_bytes)
+    if jax.default_backend() == "gpu":  # The CPU client's leaves the temporaries out.
+        report_size("the holders' peak", peak, "XLA's peak", xla.peak_memory_in_bytes)
+
+
+def batch_size(place: str) -> None:
+    step, arguments = training_step(1)
+    tried: list[int] = []
+    with jplace.memory_limit(place, "3GiB"):
+        jplace.find_batch_size(step, lambda n: tried.append(n) or arguments(n), place=place)
+    report_size("find_batch_size's compilations of a GPT-2 step", len(tried), "one", 1, 8)
+
+
+if __name__ == "__main__":
+    gpu = use_gpu()
+    holders()
+    batch_size(gpu)
