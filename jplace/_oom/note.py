@@ -14,7 +14,8 @@ from jplace._oom.situation import Situation
 from jplace._place.current import device_count
 from jplace._place.place import CPUPlace, Place
 from jplace._programs import display
-from jplace._runtime import backends, capacity, executables, nvml
+from jplace._programs.profile import display_name
+from jplace._runtime import backends, capacity, devices, executables, nvml
 from jplace._runtime.error_texts import Failure
 from jplace._sizes import format_bytes
 
@@ -123,6 +124,8 @@ def _paragraphs(
         now.profile = programs[0].profile(site.place)
         now.is_one_operation = programs[0].is_one_operation(now.profile)
         remarks += _doubts(error, now, programs)
+    elif not (place or remarks) and failure.memory in ("device", "host"):
+        remarks.append(_why_no_program(failure, site.place))
     where = f", if it was {site.place} (XLA does not say)" if site.is_guess else f" on {site.place}"
     parts = [
         "\n".join([*_summary(now), *remarks]),
@@ -192,6 +195,17 @@ def _doubts(
             "JAX reuses an operation that it has compiled, so a later line with the same shapes "
             "may be the one."
         )
+
+
+def _why_no_program(failure: Failure, place: Place) -> str:
+    if failure.program is not None:
+        return f"The program, {display_name(failure.program)}, has been dropped since."
+    if not devices.is_cuda(place.device):
+        return "No program that is still loaded asks for this: it may have been a transfer."
+    return (
+        "No program asks for this, so it was a transfer, or XLA timing kernels as it compiled. "
+        "XLA_FLAGS=--xla_gpu_autotune_level=0 turns the timing off, and lets this note name a line."
+    )
 
 
 def _described(program: culprit.Program, place: Place) -> str:

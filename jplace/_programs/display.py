@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jplace._memory import render
+from jplace._memory import ledger, render
 from jplace._memory.plots import new_axes, unit_for
 from jplace._programs.holders import ProgramHolder, without_buffers
 from jplace._programs.lines import BACKWARD
@@ -92,7 +92,7 @@ def plot(profile: Profile, limit: int | None, ax: "Axes | None") -> "Axes":
     ax.axhline(total / unit, color="0.3", ls=":", label=f"needs {format_bytes(total)}")
     if limit is not None:
         ax.axhline(limit / unit, color="C3", ls="--", label=f"limit {format_bytes(limit)}")
-    ax.set_title(f"{profile.name} on {profile.place}", parse_math=False)
+    ax.set_title(f"{profile.name} on {ledger.describe(profile.place)}", parse_math=False)
     ax.set(xlabel="instruction (a loop's body counts once)", ylabel=name, ylim=(0, top / unit))
     ax.margins(x=0)
     # Handed over by hand: matplotlib would leave out a file whose name begins with _.

@@ -148,6 +148,14 @@ def test_buffer_data_that_cannot_be_read(monkeypatch, fault):
     assert first_line_in(text) == line and "smaller batch" in ways_in(text)[0] and kept.size
 
 
+def test_a_request_that_no_program_makes(gpu):
+    text = "INTERNAL: Autotuning failed: RESOURCE_EXHAUSTED: Out of memory while trying to allocate"
+    with pytest.raises(XlaError) as caught, jplace.explain_oom():
+        raise XlaError(f"{text} 7.77TiB.")
+    assert "No program" in notes(caught.value) and "Check the shapes" in notes(caught.value)
+    assert ("autotune_level=0" in notes(caught.value)) == (gpu.device.platform == "gpu")
+
+
 def test_programs_that_cannot_be_listed(monkeypatch):
     monkeypatch.setattr("jplace._runtime.executables.live", lambda: 1 / 0)
     text = failure(programs.attention)
