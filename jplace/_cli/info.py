@@ -11,7 +11,7 @@ from jplace._errors import PlaceError
 from jplace._memory import processes, render
 from jplace._memory.report import FORMAT_VERSION, memory_report
 from jplace._place.current import device_count
-from jplace._runtime import devices, diagnosis, fast_paths, misread, nvml
+from jplace._runtime import devices, diagnosis, fast_paths, misread, nvml, startup
 from jplace._settings.state import settings
 from jplace._sizes import format_bytes
 
@@ -96,4 +96,6 @@ def _as_table(others: list[dict[str, Any]]) -> str:
 def _shown(name: str, value: object) -> str:
     if value is None:
         return "-"
+    if (name, value) == ("selected_gpus", "auto") and startup.our_option(startup.VISIBLE_GPUS):
+        return f"auto (card {startup.our_option(startup.VISIBLE_GPUS)} is gpu:0)"
     return format_bytes(value) if name in _SIZES and isinstance(value, int) else str(value)

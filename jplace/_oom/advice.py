@@ -28,7 +28,7 @@ def ways_out(now: Situation) -> list[str]:
 
 def _by_cause(now: Situation) -> list[str]:
     """A cause counts if it is a quarter of the shortfall or, where that is unknown, of all."""
-    found = [cause for find in causes.ALL if (cause := find(now)).ways]
+    found = [cause for find in causes.ALL if (cause := find(now)).nbytes > 0]
     short = now.shortfall or now.needed
     least = now.shortfall or now.needed + now.figures.stats.in_use_bytes
     # Arrays that pile up fall short by little, and would soon fill what a small saving frees.
@@ -40,7 +40,8 @@ def _by_cause(now: Situation) -> list[str]:
 
     ranked = sorted(found, key=rank)
     shown = [each for each in ranked if each.nbytes >= max(least, piled_up) // 4]
-    return list(dict.fromkeys(way for cause in shown or ranked[:1] for way in cause.ways))
+    ways = [way for cause in shown or ranked[:1] for way in cause.ways]
+    return list(dict.fromkeys(ways)) or ["Use a smaller batch or a narrower dtype."]
 
 
 def _memory_limit(now: Situation) -> Iterator[str]:
@@ -61,7 +62,7 @@ def _fraction(now: Situation) -> Iterator[str]:
     in_force = settings()
     name = GPU_LIMIT if in_force[GPU_LIMIT].value is not None else FRACTION
     source = in_force[name].source
-    replaces = "" if source == "default" else f" That replaces the {name} from {source}."
+    replaces = "" if source == "default" else f" That replaces what {source} sets."
     yield (
         f"Let JAX use more than {capacity.fraction(place.device):.0%} of the GPU: "
         f"--{FRACTION}={share:g}, or configure() it.{replaces}"
@@ -89,7 +90,7 @@ def _other_devices(now: Situation) -> Iterator[str]:
     rooms = {
         each.place: room(each.stats, each.usage) or 0
         for each in now.everywhere
-        if each.place != now.place and is_accelerator(each.place)
+        if is_accelerator(each.place) and each.place.device not in (now.place.device, *now.devices)
     }
     needed = now.needed if now.profile is None else now.profile.footprint.total_bytes
     if not rooms or not needed or now.scratch_bytes:

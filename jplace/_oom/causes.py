@@ -1,6 +1,7 @@
 """What took the memory, and the change that gives it back. Each function is one cause."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from jplace._oom.situation import Situation
 from jplace._place.current import is_accelerator
 from jplace._place.place import GPUPinnedPlace
 from jplace._place.spelling import AllocationType
-from jplace._programs.holders import ProgramHolder
+from jplace._programs.holders import EQUINOXS_ARGUMENTS, ProgramHolder
+from jplace._programs.profile import Profile
 from jplace._runtime import capacity, devices, nvml, startup
 from jplace._settings.table import FRACTION
 from jplace._sizes import format_bytes
@@ -29,9 +31,10 @@ NONE = Cause(0)
 
 
 def named(holder: MemoryHolder) -> str:
-    times = f"{holder.count} arrays of up to " if holder.count > 1 else ""
+    what = render.type_of(holder)
+    what = f"{holder.count} arrays (the largest is {what})" if holder.count > 1 else what
     where = f"at {render.line_of(holder)}" if holder.file else "at an unknown line"
-    return f"{times}{render.type_of(holder)} {where}"
+    return f"{what} {where}"
 
 
 def _largest(holders: Sequence[MemoryHolder]) -> str:
@@ -55,7 +58,7 @@ def temporaries(now: Situation) -> Cause:
     returned = sum(nbytes for _, nbytes in profile.donors) * (not now.is_one_operation)
     nbytes = sizes.temporaries + sizes.results - sizes.donated - returned + now.scratch_bytes
     is_made = [each for each in made if each.kind == "temporary" or not returned]
-    lines = f" ({_largest(is_made)})" if is_made else ""
+    lines = f": {_largest(is_made)}" if is_made else ""
     if now.is_one_operation:
         way = (
             f"Check the shapes{lines}. If they are meant, work in chunks, or under jax.jit, which "
@@ -69,13 +72,27 @@ def temporaries(now: Situation) -> Cause:
     ]
     if 4 * (saved := sum(each.saved_bytes for each in made)) >= nbytes > 0:
         most = max(made, key=lambda each: each.saved_bytes)
-        what = f"the body of the scan at {profile.loop}" if profile.loop else "each layer or block"
         way = (
             f"The forward pass keeps {format_bytes(saved)} for the backward pass, most of all "
-            f"{named(most)}. Wrap {what} in jax.checkpoint, which computes that again instead."
+            f"{named(most)}. {_how_to_checkpoint(profile)}"
         )
-        ways.insert(0 if 2 * saved >= nbytes else 1, way)
+        ways.insert(0 if 2 * saved >= nbytes and not profile.recomputes else 1, way)
     return Cause(nbytes, ways)
+
+
+def _how_to_checkpoint(profile: Profile) -> str:
+    forms = {"flax.linen": "nn.remat", "flax.nnx": "nnx.remat", "equinox": "eqx.filter_checkpoint"}
+    for_modules = " or ".join(form for name, form in forms.items() if name in sys.modules)
+    how = f"jax.checkpoint (for a module, {for_modules})" if for_modules else "jax.checkpoint"
+    if profile.recomputes and profile.loop:
+        return (
+            f"The scan at {profile.loop} recomputes its body already, and keeps each step's carry. "
+            f"Split it into a scan of scans, and wrap the inner scan in {how}."
+        )
+    if profile.recomputes:
+        return f"Some is recomputed already: wrap more, or larger blocks, in {how}."
+    what = f"the body of the scan at {profile.loop}" if profile.loop else "each layer or block"
+    return f"Wrap {what} in {how}, which computes that again instead."
 
 
 def donation(now: Situation) -> Cause:
@@ -86,7 +103,7 @@ def donation(now: Situation) -> Cause:
     names = tuple(donors)
     if all(name.isidentifier() for name in names):
         what, how = " and ".join(names), f"jit it with donate_argnames={names!r}"
-    elif names[0].startswith("dynamic_"):  # Equinox packs the arguments.
+    elif names[0] in EQUINOXS_ARGUMENTS.values():
         what, how = "arguments", "use eqx.filter_jit(fn, donate='all')"
     else:
         what, how = " and ".join(names), "give jit their positions as donate_argnums"
@@ -102,17 +119,16 @@ def weights(now: Situation) -> Cause:
     if now.is_offloaded:
         return Cause(now.needed + in_use, ["Give offload a smaller budget."], is_waste=True)
     if (profile := now.profile) is None or now.is_one_operation:
-        nbytes, start = in_use + (now.needed if now.is_refusal else 0), "Leave"
+        # Arrays that fill a place as it computes are less likely to be weights.
+        nbytes = in_use + now.needed + now.freed_since if now.is_transfer else in_use // 2
+        start = "Leave"
     else:
         nbytes = profile.footprint.sizes.arguments + sum(n for _, n in profile.donors)
         given = [each for each in profile.holders if each.kind == "argument"]
-        names = ", ".join(
-            each.name or "" for each in given[:3] if 4 * each.nbytes >= given[0].nbytes
-        )
-        start = (
-            f"The arguments take {format_bytes(profile.footprint.sizes.arguments)}"
-            f"{names and f' ({names})'}. Leave"
-        )
+        large = [each.name or "" for each in given[:3] if 4 * each.nbytes >= given[0].nbytes]
+        names = f" ({', '.join(large)})" if large else ""
+        size = format_bytes(profile.footprint.sizes.arguments)
+        start = f"The arguments take {size}{names}. Leave"
     if not is_accelerator(place):
         way = f"{start} weights on disk: jplace.offload reads what open_safetensors maps as needed."
         return Cause(nbytes, [way])
@@ -197,15 +213,11 @@ def freer_card(now: Situation, nbytes: int) -> str:
     except nvml.NoDriverError:
         return ""
     share = capacity.fraction(now.place.device) if now.limit else 1.0
-    free = [ours.get(each.uuid) or each.free_bytes or 0 for each in cards]
-    usable = [
-        n
-        for n, c in zip(free, cards, strict=True)
-        if min(n, share * (c.total_bytes or 0)) >= nbytes
-    ]
-    if not usable:
+    large = [each for each in cards if share * (each.total_bytes or 0) >= nbytes]
+    free = max((ours.get(each.uuid) or each.free_bytes or 0 for each in large), default=-1)
+    if free < nbytes:
         return ""
-    return f", or on a card that has {format_bytes(max(usable))} free: selected_gpus='auto'"
+    return f", or on a card that has {format_bytes(free)} free: selected_gpus='auto'"
 
 
 def fragmentation(now: Situation) -> Cause:
@@ -235,9 +247,8 @@ def fragmentation(now: Situation) -> Cause:
         whole = HIGHEST_USEFUL_FRACTION * (pool.limit_bytes or 0)
         if (pool.pool_bytes or 0) < pool.in_use_bytes + now.needed <= whole:
             way += f", or with {FRACTION}={HIGHEST_USEFUL_FRACTION}, which makes the pool one block"
-    return Cause(
-        now.room.nbytes, [f"{way}. Making long-lived arrays first helps too."], is_waste=True
-    )
+    way += ". Making long-lived arrays first helps too."
+    return Cause(now.room.nbytes, [way], is_waste=True)
 
 
 ALL = (

@@ -2,7 +2,7 @@
 
 import functools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -20,7 +20,8 @@ from jplace._runtime.error_texts import Failure
 from jplace._runtime.executables import Executable
 from jplace._runtime.frames import Line
 
-_MOST_CANDIDATES = 4
+_UPLOAD = "jit_stage"  # What jnp.asarray runs, from JAX 0.12.
+_MOST_CANDIDATES = 8
 _MOST_SEARCHED_FOR_SCRATCH = 8
 
 
@@ -28,13 +29,16 @@ class Program:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.compiled_at: Line | None = origins.users_line(executable.stack)
+        self._profiles: dict[Place, Profile] = {}
 
     @functools.cached_property
     def footprint(self) -> Footprint:
         return footprint_of(self.executable.sizes, self.executable)
 
     def profile(self, place: Place) -> Profile:
-        return profile_of(self.executable, self.footprint, place)
+        if place not in self._profiles:
+            self._profiles[place] = profile_of(self.executable, self.footprint, place)
+        return self._profiles[place]
 
     def is_one_operation(self, profile: Profile) -> bool:
         """Whether it is one of JAX's own, called outside `jit`."""
@@ -59,15 +63,36 @@ def programs(error: BaseException, failure: Failure) -> list[Program]:
         return with_too_much_scratch()
     if failure.memory not in ("device", "host") or not failure.nbytes:
         return []
-    if failure.program is None and _is_from_a_transfer(error):
+    if failure.program is None and is_from_a_transfer(error):
         return []
-    candidates = [Program(each) for each in executables.live() if _is_named(each, failure)]
+    candidates = [Program(each) for each in executables.live() if _is_large_enough(each, failure)]
     found = [each for each in candidates if _asks_for(each, failure)]
     lines, current = users_lines(error), current_place().device
     if not found:
         found = [each for each in candidates if _uploads(each, failure, lines)]
-    found.sort(key=lambda p: (p.compiled_at not in lines, current not in p.executable.devices))
-    return found[:_MOST_CANDIDATES]
+
+    def rank(program: Program) -> tuple[bool, ...]:
+        executable = program.executable
+        is_named = executable.name == failure.program
+        return not is_named, program.compiled_at not in lines, current not in executable.devices
+
+    return sorted((p for p in found if p.executable.name != _UPLOAD), key=rank)[:_MOST_CANDIDATES]
+
+
+def first_to_fail(absent: Mapping[Program, Sequence[int]], failure: Failure) -> list[Program]:
+    """A program that takes a failed result fails with the same text, under its own name.
+
+    `absent` has the bytes of each suspect's arguments that are in no live array.
+    """
+
+    def takes_from(a: Program, b: Program) -> bool:
+        return any(map(failure.could_be, set(absent[a]) & set(b.footprint.new_results or ())))
+
+    def is_later(a: Program) -> bool:
+        return any(takes_from(a, b) and not takes_from(b, a) for b in absent)
+
+    first = [each for each in absent if not is_later(each)] or list(absent)
+    return [each for each in first if each.executable.name == failure.program] or first
 
 
 def users_lines(error: BaseException) -> list[Line]:
@@ -76,20 +101,18 @@ def users_lines(error: BaseException) -> list[Line]:
     return [line for line in lines if origins.is_users(line.file)]
 
 
-def _is_from_a_transfer(error: BaseException) -> bool:
+def is_from_a_transfer(error: BaseException) -> bool:
     calls = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code.co_name == "device_put" for frame, _ in calls)
 
 
-def _is_named(executable: Executable, failure: Failure) -> bool:
-    """Whether all that the error says of the device and of the program holds for it."""
-    on = [device for device in executable.devices if _could_say(device, failure)]
-    # Sizes first: they cost nothing, and a name is read from the program.
+def _is_large_enough(executable: Executable, failure: Failure) -> bool:
+    """Goes by what costs nothing to read."""
+    if not any(_could_say(device, failure) for device in executable.devices):
+        return False
     sizes = executable.sizes
     most = max(sizes.temporaries, sizes.results, sizes.arguments)
-    if not on or most < (failure.nbytes or 0) - failure.precision - capacity.granule():
-        return False
-    return failure.program is None or executable.name in (failure.program, None)
+    return most >= (failure.nbytes or 0) - failure.precision - capacity.granule()
 
 
 def _could_say(device: Device, failure: Failure) -> bool:

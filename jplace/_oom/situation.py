@@ -12,6 +12,7 @@ from jplace._memory.room import Room, room_given
 from jplace._place.place import Place
 from jplace._programs.profile import Profile
 from jplace._runtime import buffers, caches, capacity, devices, nvml
+from jplace._runtime.devices import Device
 from jplace._runtime.error_texts import Failure
 
 
@@ -24,7 +25,9 @@ class Situation:
     everywhere: Sequence[PlaceReport]
     is_refusal: bool = False  # jplace refused, and obeys limits that XLA does not know.
     profile: Profile | None = None
+    devices: Sequence[Device] = ()  # Those that the program runs on.
     is_one_operation: bool = False
+    is_transfer: bool = False  # As far as is known.
     is_offloaded: bool = False
 
     @functools.cached_property
@@ -55,31 +58,39 @@ class Situation:
         return room_given(self.place, stats, self.figures.usage)
 
     @functools.cached_property
-    def _matched(self) -> tuple[list[int], list[Any]]:
-        """What the call still asks for, and the live arrays that are not its arguments."""
+    def _arrays(self) -> list[Any]:
         memory = self.account.memory
-        arrays = list(buffers.live_buffers([memory])[memory].values())
+        return list(buffers.live_buffers([memory])[memory].values())
+
+    @functools.cached_property
+    def _matched(self) -> tuple[list[int], list[Any]]:
         if self.profile is None:
-            return [self.failure.nbytes or 0], arrays
-        footprint = self.profile.footprint
-        missing, others = footprint.match(arrays[::-1])
+            return [], self._arrays
+        return self.profile.footprint.match(self._arrays[::-1])
+
+    @property
+    def absent_arguments(self) -> list[int]:
+        """The bytes of those that are in no live array."""
+        return self._matched[0]
+
+    @functools.cached_property
+    def allocations(self) -> list[int]:
+        """What the call still asks for."""
+        if self.profile is None:
+            return [self.failure.nbytes or 0]
         # What the call got before it failed is still in use, and is in no live array.
-        unexplained = self.figures.stats.in_use_bytes - sum(buffers.sizes(arrays))
-        allocations = footprint.allocations(missing)
+        unexplained = self.figures.stats.in_use_bytes - sum(buffers.sizes(self._arrays))
+        allocations = self.profile.footprint.allocations(self.absent_arguments)
         refused = max((n for n, x in enumerate(allocations) if self.failure.could_be(x)), default=0)
         for n, nbytes in sorted(enumerate(allocations), key=lambda pair: -pair[1]):
             if nbytes <= unexplained and n != refused:
                 allocations[n], unexplained = 0, unexplained - nbytes
-        return [*allocations, self.scratch_bytes], others
+        return [*allocations, self.scratch_bytes]
 
     @property
     def scratch_bytes(self) -> int:
         scratch = self.profile and self.failure.library and self.profile.scratch
         return scratch.nbytes if scratch else 0
-
-    @property
-    def allocations(self) -> list[int]:
-        return self._matched[0]
 
     @property
     def needed(self) -> int:
@@ -91,6 +102,17 @@ class Situation:
         if self.room is None or self.needed <= self.room.nbytes:
             return None
         return self.needed - self.room.nbytes
+
+    @property
+    def has_room(self) -> bool:
+        return self.room is not None and self.room.holds(self.allocations)
+
+    @property
+    def freed_since(self) -> int:
+        """If there is room by now, the most that can have been in the way."""
+        stats = self.figures.stats
+        is_known = self.has_room and stats.source == "allocator" and not self.is_refusal
+        return max(0, (stats.peak_bytes or 0) - stats.in_use_bytes) if is_known else 0
 
     @functools.cached_property
     def other_arrays(self) -> tuple[list[MemoryHolder], list[MemoryHolder]]:

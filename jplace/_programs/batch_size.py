@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jplace._errors import ArgumentError, OutOfMemoryError, PlaceError, require_callable
+from jplace._errors import ArgumentError, OutOfMemoryError, PlaceError, annotate, require_callable
 from jplace._memory import ledger
 from jplace._memory.room import Room, room_on
 from jplace._place.place import PlaceLike
@@ -61,7 +61,12 @@ def find_batch_size(
     unit = parse_count(multiple_of, "multiple_of", most=_MOST_EXAMPLES)
 
     def probe(n: int) -> _Probe:
-        call = compile_call(fn, _arguments(make_args, n * unit), {}, place)
+        try:
+            call = compile_call(fn, _arguments(make_args, n * unit), {}, place)
+        except Exception as error:
+            hint = " If only some sizes work, give multiple_of." if n == 1 else ""
+            annotate(error, f"find_batch_size was trying n={n * unit}.{hint}")
+            raise
         if (room := room_on(call.place)) is None:
             raise PlaceError(
                 f"The room on {call.place} is unknown. Give it one with jplace.memory_limit."

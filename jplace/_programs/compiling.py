@@ -1,5 +1,6 @@
 """Compiles a call for a place from its arguments' types alone."""
 
+import functools
 import inspect
 import keyword
 import warnings
@@ -35,6 +36,8 @@ def compile_call(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], place: PlaceLike | None
 ) -> CompiledCall:
     require_callable(fn)
+    if type(fn) is functools.partial and hasattr(fn.func, "lower"):  # Keeps what it donates.
+        return compile_call(fn.func, (*fn.args, *args), fn.keywords | dict(kwargs), place)
     is_module = is_equinox(fn) or is_nnx(fn)  # As is what `eqx.filter_jit` gives.
     is_jitted = hasattr(fn, "lower") and not is_module
     values = [fn if is_module else None, *args, *kwargs.values()]
@@ -49,13 +52,21 @@ def compile_call(
         positional, named = values[1 : 1 + len(args)], values[1 + len(args) :]
         return function(*positional, **dict(zip(kwargs, named, strict=True)))
 
-    with jax.default_device(home.device), executables.deep_stacks():
-        if is_jitted or (not is_module and _suits_jit(values, leaves, structure)):
+    def lower(*, traces_numbers: bool) -> Any:
+        suits_jit = traces_numbers and not is_module and _suits_jit(values, leaves, structure)
+        if is_jitted or suits_jit:
             jitted: Any = fn if is_jitted else jax.jit(fn)
-            lowered = call(jitted.lower, structure.unflatten(abstract))
-        else:
-            names = ["self", *_positional_names(fn, len(args)), *kwargs]
-            lowered = _lower_over_arrays(fn, call, names, abstract, structure)
+            return call(jitted.lower, structure.unflatten(abstract))
+        names = ["self", *_positional_names(fn, len(args)), *kwargs]
+        return _lower_over_arrays(fn, call, names, abstract, structure, traces_numbers)
+
+    with jax.default_device(home.device), executables.deep_stacks():
+        try:
+            lowered = lower(traces_numbers=True)
+        except TypeError:  # As JAX's errors for a tracer used as a flag or a size are.
+            if is_jitted or not any(type(leaf) in (bool, int, float) for leaf in leaves):
+                raise
+            lowered = lower(traces_numbers=False)
         compiled = lowered.compile()
     if (analysis := compiled.memory_analysis()) is None:
         raise PlaceError(f"XLA gives no memory analysis for {home}. Estimate on 'cpu' instead.")
@@ -126,7 +137,12 @@ def _positional_names(fn: Callable[..., Any], count: int) -> list[str]:
 
 
 def _lower_over_arrays(
-    fn: Any, call: Callable[..., Any], names: list[str], leaves: list[Any], structure: Any
+    fn: Any,
+    call: Callable[..., Any],
+    names: list[str],
+    leaves: list[Any],
+    structure: Any,
+    traces_numbers: bool,
 ) -> Any:
     """All else is static. `eqx.filter_jit`'s own `lower` would take the types for static too."""
     is_filtered = is_equinox(fn) and hasattr(fn, "donate_rest")
@@ -135,7 +151,7 @@ def _lower_over_arrays(
     owners = {n: index for index, node in enumerate(root.children) for n, _ in leaves_under(node)}
     positions: list[list[int]] = [[] for _ in names]
     for n, index in sorted(owners.items()):
-        if _is_traced(leaves[n], numbers=not is_filtered):
+        if _is_traced(leaves[n], numbers=traces_numbers and not is_filtered):
             positions[index].append(n)
 
     def over_arrays(*arrays: list[Any]) -> Any:

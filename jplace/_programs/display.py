@@ -11,6 +11,7 @@ from jplace._memory.plots import new_axes, unit_for
 from jplace._programs.holders import ProgramHolder, without_buffers
 from jplace._programs.lines import BACKWARD
 from jplace._programs.profile import Profile
+from jplace._runtime import executables
 from jplace._sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -46,7 +47,12 @@ def _remarks(profile: Profile) -> list[str]:
     if (scratch := profile.scratch) and scratch.nbytes > profile.footprint.total_bytes:
         remarks.append(
             f"Not in XLA's figures: its CPU library may take {format_bytes(scratch.nbytes)} more, "
-            f"for the {render.type_of(scratch)} of {render.line_of(scratch)}."
+            f"for the {render.type_of(scratch)} of {render.line_of(scratch)} and what follows it."
+        )
+    if executables.may_be_from_the_disk():
+        remarks.append(
+            "JAX's compilation cache keeps the lines as they were when the program was first "
+            "compiled. If you have edited the file since, turn the cache off to see today's."
         )
     return remarks
 
@@ -76,6 +82,10 @@ def _colour(holder: ProgramHolder) -> str:
 
 
 def plot(profile: Profile, limit: int | None, ax: "Axes | None") -> "Axes":
+    if not (ax is None or hasattr(ax, "stairs")):
+        raise TypeError(
+            f"plot takes matplotlib axes, got {ax!r}. For a file, use plot().figure.savefig(path)."
+        )
     ax = new_axes(size=(9, 3.5)) if ax is None else ax
     total = profile.footprint.total_bytes
     # A limit far above would flatten the program, so then only the legend gives it.

@@ -64,6 +64,7 @@ class MemoryEstimate(_Totals):
             **dataclasses.asdict(self),
             "host_bytes": self.host_bytes,
             "limit_bytes": self.limit_bytes,
+            "scratch_bytes": self._profile.scratch.nbytes if self._profile.scratch else 0,
             "holders": [each.to_dict() for each in self.holders],
         }
 
@@ -107,7 +108,8 @@ def estimate_memory(
     Args:
       fn: a function or a callable module. One from `jax.jit`, `nnx.jit` or `eqx.filter_jit` keeps
         its static and donated arguments.
-      args, kwargs: its arguments. Any array may be a `jax.ShapeDtypeStruct`.
+      args, kwargs: its arguments. Any array may be a `jax.ShapeDtypeStruct`. For a function that
+        is not jitted, strings are static, and so are Python numbers if it needs their values.
       place: where it would run. Without one, committed or sharded arguments decide, as in JAX.
 
     Returns:
@@ -129,7 +131,12 @@ def estimate_of(call: CompiledCall, room: Room | None) -> MemoryEstimate:
     profile = profile_of(call.executable, call.footprint, call.place)
     sizes, total = call.footprint.sizes, call.footprint.total_bytes
     fits = None if room is None else room.holds(call.allocations)
-    if room is not None and fits and profile.scratch and profile.scratch.nbytes > room.nbytes:
+    if (
+        room
+        and fits
+        and profile.scratch
+        and not room.holds([*call.allocations, profile.scratch.nbytes])
+    ):
         fits = None  # The library may or may not work through it in pieces.
     estimate = MemoryEstimate(sizes.arguments, sizes.results, sizes.temporaries, total, fits)
     estimate._profile = profile

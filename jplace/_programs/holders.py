@@ -16,6 +16,8 @@ Kind: TypeAlias = Literal["temporary", "result", "argument", "unattributed"]
 
 # JAX names an array by its parameter and its path: params['w'], or args[0]['w'] under *args.
 _ARGUMENT = re.compile(r"(?:args|kwargs|dynamic_(?:no)?donate)\[[^\]]*\]|[^\[.]*")
+# `eqx.filter_jit` packs them in three.
+EQUINOXS_ARGUMENTS = {"fun": "the module", "first": "the first one", "rest": "all but the first"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class ProgramHolder(MemoryHolder):
     Attributes:
       kind: "temporary", "result", "argument" or "unattributed".
       phase: "forward" or "backward". None for what is in neither pass, as an optimizer's update.
+        A program that takes no gradient is all "forward".
       saved_bytes: how much of it the forward pass keeps for the backward pass.
       name: the argument's, or what the unattributed bytes are.
     """
@@ -44,7 +47,10 @@ class Group(NamedTuple):
 
 def argument_name(path: str) -> str:
     match = _ARGUMENT.match(path.replace("\\", ""))
-    return (match and match[0]) or "(closed over)"
+    name = (match and match[0]) or "(closed over)"
+    if name.startswith("dynamic_"):
+        return EQUINOXS_ARGUMENTS.get(name.partition("[")[2].strip("']"), name)
+    return name
 
 
 def group_of(buffer: Buffer, names: Sequence[str], plain_phase: str | None) -> Group:

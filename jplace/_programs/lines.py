@@ -104,5 +104,12 @@ class Lines:
         return [(inside.instructions[n], inside) for n in instruction.operands[part][::-1]]
 
 
+def recomputes(module: Message, *, in_a_loop: bool) -> bool:
+    """Whether the backward pass has instructions from `jax.checkpoint`."""
+    pattern = re.compile(("while/body/.*" if in_a_loop else "") + r"(?<![^/(])checkpoint[/)]")
+    names = (each.metadata.op_name for part in module.computations for each in part.instructions)
+    return any("checkpoint" in name and pattern.search(name) for name in names)
+
+
 def is_stacking(instruction: Message) -> bool:
     return _STACKING.search(instruction.metadata.op_name) is not None

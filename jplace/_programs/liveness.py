@@ -56,7 +56,7 @@ class Liveness:
             entry.computation: entry.sequence.instructions for entry in module.schedule.sequences
         }
         self.steps = 0
-        self.scratch: Buffer | None = None  # The largest product inside a library's routine.
+        self.scratch: list[Buffer] = []  # The values inside the largest routine of a library's.
         self._buffers: list[Buffer] = []
         self._overwrites: list[tuple[Buffer, Buffer]] = []  # An operand, and a result.
         self._started: dict[int, tuple[Value, Value]] = {}  # The operands, and the result.
@@ -166,11 +166,13 @@ class Liveness:
         return _arranged(shape, iter(made))
 
     def _note_scratch(self, fused: Computation) -> None:
-        for each in fused.instructions.values():
-            if each.opcode == "dot" and each.id != fused.root.id:
-                type_ = hlo.array_type(each.shape)
-                if self.scratch is None or type_.nbytes > self.scratch.type.nbytes:
-                    self.scratch = Buffer(type_, self.steps, self.steps, self.lines.own(each))
+        inner = [each for each in fused.instructions.values() if each.id != fused.root.id]
+        if products := [each for each in inner if each.opcode == "dot"]:
+            largest = max(products, key=lambda each: hlo.array_type(each.shape).nbytes)
+            type_, origin = hlo.array_type(largest.shape), self.lines.own(largest)
+            alike = [e for e in inner if e.opcode != "parameter" and e.shape == largest.shape]
+            if len(alike) * type_.nbytes > sum(each.type.nbytes for each in self.scratch):
+                self.scratch = [Buffer(type_, self.steps, self.steps, origin)] * len(alike)
 
     def _write(
         self, type_: ArrayType, origin: Origin, output: Output, operands: list[Buffer | None]

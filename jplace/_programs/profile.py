@@ -17,7 +17,7 @@ from jplace._programs.holders import (
     holders_of,
     without_buffers,
 )
-from jplace._programs.lines import BACKWARD, FORWARD
+from jplace._programs.lines import BACKWARD, FORWARD, recomputes
 from jplace._programs.liveness import Buffer, Liveness
 from jplace._runtime import devices, hlo
 from jplace._runtime.executables import Executable
@@ -50,6 +50,7 @@ class Profile:
     peak_step: int = 0
     donors: tuple[tuple[str, int], ...] = ()  # Arguments worth donating, and what each would save.
     loop: str | None = None  # The line of the `scan` that keeps the most for the backward pass.
+    recomputes: bool = False  # Whether `jax.checkpoint` is in use: in a loop, if there is `loop`.
     scratch: ProgramHolder | None = None  # What a library may take beyond XLA's figures.
 
 
@@ -87,8 +88,8 @@ def _read(module: hlo.Message, footprint: Footprint, place: Place) -> Profile:
     stacked = [each for each in alive if each.loop and each.is_saved]
     loop = max(stacked, key=lambda each: each.type.nbytes).loop if stacked else None
     scratch = None
-    if liveness.scratch is not None and devices.lives_in_host_memory(place.device):
-        (scratch,) = holders_of(place, [(group_of(liveness.scratch, (), plain), liveness.scratch)])
+    if liveness.scratch and devices.lives_in_host_memory(place.device):
+        (scratch,) = holders_of(place, [(group_of(b, (), plain), b) for b in liveness.scratch])
     return Profile(
         display_name(module.name),
         place,
@@ -98,6 +99,7 @@ def _read(module: hlo.Message, footprint: Footprint, place: Place) -> Profile:
         peak_step=peak,
         donors=_donors(liveness),
         loop=loop and _line_text(loop),
+        recomputes=has_backward and recomputes(module, in_a_loop=loop is not None),
         scratch=scratch,
     )
 

@@ -1,5 +1,6 @@
 """How XLA, CUDA and their neighbours say that memory has run out, and what else they say."""
 
+import errno
 import re
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,6 +17,8 @@ _SIZE = re.compile(
 )
 _ORDINAL = re.compile(r"on device (?:ordinal )?(\d+)|\[(\d+)\] Failed|allocator GPU_(\d+)_")
 _PROGRAM = re.compile(r"executable_name='([^']*)'")
+# On the CPU a program that takes a failed result repeats the words under another status.
+_EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|Out of memory (?:allocating|while trying to allocate)")
 _NOT_MEMORY = re.compile(r"shared memory size|registers|LAUNCH_OUT_OF_RESOURCES", re.IGNORECASE)
 _CUDA = "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|(?i:cuda[^\n]{0,80}out of memory)"
 
@@ -50,7 +53,7 @@ class Failure(NamedTuple):
     nbytes: int | None = None
     precision: int = 0  # The text rounds `nbytes` by up to this.
     ordinal: int | None = None  # CUDA's number of the card.
-    program: str | None = None
+    program: str | None = None  # The one that failed, or the last that took its results.
     library: str | None = None
     is_certain: bool = True  # Otherwise other faults have the same words.
 
@@ -61,15 +64,15 @@ class Failure(NamedTuple):
 
 
 def is_exhausted(error: BaseException) -> bool:
-    # The wording differs by backend and release; the status does not. JAX's C++ dispatch
-    # reports some failed allocations as ValueError.
-    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and (
-        "RESOURCE_EXHAUSTED" in str(error)
-    )
+    # JAX's C++ dispatch reports some failed allocations as ValueError.
+    is_xlas = isinstance(error, jax.errors.JaxRuntimeError | ValueError)
+    return is_xlas and _EXHAUSTED.search(str(error)) is not None
 
 
 def read(error: BaseException) -> Failure | None:
     """None for an error that cannot be a lack of memory."""
+    if isinstance(error, OSError):
+        return Failure("host") if error.errno == errno.ENOMEM else None
     if not isinstance(error, MemoryError | RuntimeError | ValueError):
         return None
     text = str(error)

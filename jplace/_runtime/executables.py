@@ -84,6 +84,13 @@ class Executable:
         return getattr(self._loaded, "traceback", None)
 
 
+def may_be_from_the_disk() -> bool:
+    """Whether JAX's persistent cache is on, with keys that leave the source lines out."""
+    values = jax.config.values
+    is_on = values.get("jax_enable_compilation_cache") and values.get("jax_compilation_cache_dir")
+    return bool(is_on) and not values.get("jax_compilation_cache_include_metadata_in_key")
+
+
 def _clients() -> list[Any]:
     return list(jax.extend.backend.backends().values())
 

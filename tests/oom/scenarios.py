@@ -6,6 +6,7 @@ usage: scenarios.py NAME [FIX]. It prints jplace's note, or "ran".
 import ast
 import functools
 import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,13 @@ MIB = 1 << 20
 
 def array(mib, place=None):
     return jax.device_put(np.ones(int(mib * MIB) // 4, np.float32), place).block_until_ready()
+
+
+def wait_until_freed():
+    """XLA frees a dropped array a moment late, and cuda_async does not wait for that."""
+    deadline = time.monotonic() + 10
+    while jplace.memory_stats().in_use_bytes > MIB and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def attention(fix):
@@ -58,10 +66,20 @@ def weights(fix):
     return (jplace.offload(model, "gpu:0") if fix else jax.jit(model))(params, x)
 
 
+def loading(_):
+    return jax.tree.map(jnp.asarray, [np.full(4 * MIB, n, np.float32) for n in range(6)])
+
+
+def sharded(_):
+    split = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    return jax.jit(lambda: jnp.ones(40 * MIB), out_shardings=split)()
+
+
 def optimizer_state(fix):
     state = jnp.ones(10 * MIB).block_until_ready()  # The state.
     if fix:
         state = jplace.put(state, fix)
+        wait_until_freed()
     return state, jax.jit(lambda: jnp.ones(8 * MIB))().block_until_ready()
 
 
@@ -80,6 +98,7 @@ def closed_over(fix):
     table = None
     if fix:
         jax.clear_caches()
+        wait_until_freed()
     return jax.jit(lambda: jnp.ones(11 * MIB))().block_until_ready()
 
 
@@ -99,7 +118,8 @@ def one_result(_):
 
 
 def beyond_the_first_pool(_):
-    return array(1), jax.jit(lambda: jnp.ones(13 * MIB))().block_until_ready()
+    kept = array(1)
+    return kept, jax.jit(lambda: jnp.ones(13 * MIB))().block_until_ready()
 
 
 def large_result(_):

@@ -50,6 +50,15 @@ def test_weights():
     assert outcome("weights", "offload", **QUICK) == "ran"
 
 
+def test_weights_that_fail_as_they_load():
+    assert "jplace.offload" in ways_in(outcome("loading", **QUICK))[0]
+
+
+def test_a_sharded_program_is_not_told_to_shard():
+    (way,) = ways_in(outcome("sharded", cards="64,64", **QUICK))
+    assert "80.0 MiB" in way
+
+
 def test_optimizer_state():
     first, second, _ = ways_in(outcome("optimizer_state", **QUICK))
     assert line("The state.") in first
@@ -149,7 +158,7 @@ def test_the_card_that_failed_is_blamed_though_another_is_fuller():
 
 def test_a_higher_fraction_where_that_raises_the_limit():
     way = ways_in(outcome("one_result", JPLACE_GPU_MEMORY_LIMIT="32MiB"))[-1]
-    assert "gpu_memory_limit from JPLACE_GPU_MEMORY_LIMIT" in way
+    assert "replaces what JPLACE_GPU_MEMORY_LIMIT sets" in way
     assert outcome("one_result", **{FRACTION: re.search(r"use=([\d.]+)", way)[1]}) == "ran"
 
 
@@ -161,6 +170,6 @@ def test_no_higher_fraction_where_xla_ignores_it():
 def test_a_higher_fraction_under_unified_memory():
     unified = {"JPLACE_UNIFIED_MEMORY": "true", FRACTION: "2"}
     text = outcome("large_result", **unified)
-    assert "needs 160.0 MiB on gpu:0, and may have 128.0 MiB" in text
+    assert "needs 160.0 MiB on gpu:0, but has room for 128.0 MiB" in text
     higher = re.search(r"more than 200% .*use=([\d.]+)", ways_in(text)[-1])[1]
     assert outcome("large_result", **unified | {FRACTION: higher}) == "ran"

@@ -1,5 +1,6 @@
 """What is alive at a program's peak, checked against XLA's own figures."""
 
+import functools
 import html.parser
 import inspect
 import json
@@ -170,6 +171,17 @@ def test_arrays_that_a_function_closes_over_are_there_already():
         assert jplace.estimate_memory(lambda x: table @ x, typed(1024), place=SPARE).fits
 
 
+def test_flags_and_sizes_are_static_and_a_partial_keeps_its_donation():
+    def model(x, times, *, train):
+        return jnp.tile(x, times) if train else x
+
+    assert jplace.estimate_memory(model, typed(256), 3, train=True).output_bytes == 3 * KIB
+    with pytest.raises(jax.errors.TracerBoolConversionError):
+        jplace.estimate_memory(jax.jit(model), typed(256), 3, train=True)
+    scale = functools.partial(jax.jit(jnp.multiply, donate_argnums=0), typed(256))
+    assert jplace.estimate_memory(scale, 2.0).total_bytes < 2 * KIB
+
+
 def test_equinox_functions_keep_their_static_and_donated_arguments():
     eqx = library("equinox")
     model = eqx.nn.MLP(64, 64, 256, 2, key=jax.random.key(0))
@@ -233,7 +245,7 @@ def test_the_table_the_bars_and_the_json():
     assert data == estimate.to_dict() and data["holders"][0]["file"] == name
     assert " ".join(data) == (
         "format_version place argument_bytes output_bytes temp_bytes total_bytes fits host_bytes "
-        "limit_bytes holders"
+        "limit_bytes scratch_bytes holders"
     )
     assert pickle.loads(pickle.dumps(estimate)).holders == estimate.holders
 
@@ -248,6 +260,7 @@ def test_the_plot_stacks_the_lines_under_the_limit():
     assert "limit 3.0 MiB" in labels and any(label.endswith("in attend") for label in labels)
     assert axes.patches[-1].get_data().values.max() * MIB == pytest.approx(in_buffers(estimate))
     assert len({patch.get_facecolor() for patch in axes.patches}) == len(axes.patches) > 2
+    pytest.raises(TypeError, estimate.plot, "memory.png").match("savefig")
     own = pyplot.subplots()[1]
     assert jplace.estimate_memory(lambda: None).plot(own) is own
     pyplot.close("all")

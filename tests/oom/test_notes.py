@@ -1,6 +1,7 @@
 """Real failures: which program and line the note names, and when there is none."""
 
 import dataclasses
+import errno
 import gc
 import inspect
 import weakref
@@ -70,6 +71,46 @@ def test_the_users_line_comes_first_under_run(name):
     flags = "--allocator=cuda_async", "--nopreallocate"
     text = run("-m", "jplace", "run", *flags, programs.__file__, name, code=1).stderr
     assert "RESOURCE_EXHAUSTED" in text and first_line_in(text) == line_of(programs, name)
+
+
+@pytest.mark.parametrize("consumer", ["sum", "chain", "same_size"])
+def test_a_result_that_is_used_before_anyone_waits(tmp_path, consumer):
+    """XLA then names the last program of the chain or, on the CPU, gives another status."""
+    (tmp_path / "program.py").write_text(
+        "import sys, jax, jax.numpy as jnp\n"
+        "wide = jax.jit(lambda x: x[:, None] * x)\n"
+        "same_size = jax.jit(lambda x: x.T + 1)\n"
+        "chain = lambda x: jnp.tanh(x[0].mean() + 1)\n"
+        "sum = jnp.sum\n"
+        f"print({consumer}(wide(jnp.ones({N}))).max())\n"
+    )
+    flags = "--allocator=cuda_async", "--nopreallocate"
+    text = run("-m", "jplace", "run", *flags, tmp_path / "program.py", code=1).stderr
+    assert first_line_in(text) == "program.py:2" and "programs ask" not in text
+    assert "store" not in " ".join(ways_in(text))
+
+
+def test_a_scan_that_is_checkpointed_already():
+    def loss(h):
+        body = jax.checkpoint(lambda h, _: (jnp.sin(jnp.exp(h)), None))
+        return jax.lax.scan(body, h, length=1 << 18)[0].sum()
+
+    first, second = ways_in(failure(jax.jit(jax.grad(loss)), np.ones(1 << 20, np.float32)))
+    assert "smaller batch" in first and "scan of scans" in second
+
+
+def test_an_estimate_is_no_second_suspect():
+    fn, x = lambda x: x[:, None] ** x, np.ones(N + 6, np.float32)
+    kept = jax.jit(fn)
+    jplace.estimate_memory(kept, x, place="cpu")
+    assert "programs ask" not in failure(kept, x)
+
+
+def test_the_disk_cache_may_have_old_lines(tmp_path):
+    flags = "--allocator=cuda_async", "--nopreallocate"
+    command = "-m", "jplace", "run", *flags, programs.__file__, "broadcast"
+    text = run(*command, code=1, JAX_COMPILATION_CACHE_DIR=str(tmp_path)).stderr
+    assert "compilation cache keeps the lines" in text
 
 
 def test_contexts_and_the_engine_explain_unasked():
@@ -221,6 +262,8 @@ def raised_from(cause):
     [
         jplace.OutOfMemoryError("full"),
         MemoryError(),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),
+        XlaError("INTERNAL: Error dispatching computation: Out of memory allocating 8 bytes."),
         XlaError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2.00GiB."),
         ValueError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes."),
         XlaError("INTERNAL: Failed to load in-memory CUBIN: CUDA_ERROR_OUT_OF_MEMORY"),
@@ -247,6 +290,7 @@ class UnprintableError(RuntimeError):
     "error",
     [
         ValueError("out of memory"),
+        OSError(errno.ENOSPC, "No space left on device"),
         KeyError("RESOURCE_EXHAUSTED"),
         XlaError("RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 131072"),
         XlaError("INTERNAL: CUDA_ERROR_ILLEGAL_ADDRESS: an illegal memory access"),
