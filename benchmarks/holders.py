@@ -48,11 +48,12 @@ def holders() -> None:
         lowered = step.lower(*arguments(4))
         compile_s[layers] = seconds_of(lambda: compiled.update({layers: lowered.compile()}))  # noqa: B023
         calls[layers] = functools.partial(jplace.estimate_memory, step, *arguments(4))
-    whole, quarter = interleave(*calls.values(), rounds=7)
+    whole, quarter = interleave(*calls.values(), rounds=15)
     peer = [compile_s[12]] * len(whole)
     report("the holders of a GPT-2 training step", whole, "compiling it", peer, at_most=0.5)
-    a, b = [each / 12 for each in whole], [each / 3 for each in quarter]
-    report("a layer's holders, among 12", a, "one's among 3", b, at_most=1.3)
+    counts = {layers: each.as_text().count(" = ") for layers, each in compiled.items()}
+    a, b = [each / counts[12] for each in whole], [each / counts[3] for each in quarter]
+    report(f"an instruction among {counts[12]}", a, f"one among {counts[3]}", b, at_most=1.3)
 
     estimate, xla = calls[12](), compiled[12].memory_analysis()
     temporaries = [each for each in estimate.holders if each.kind == "temporary"]
