@@ -1,13 +1,13 @@
 """What it costs to look inside a program, and how many compilations find a batch size."""
 
 import functools
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
 import jplace
 from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gpu
@@ -15,16 +15,17 @@ from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gp
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import gpt2
 
-OPTIMIZER = optax.adamw(1e-4)
-
 
 def training_step(layers: int) -> tuple[Any, Any]:
     """A new jitted step of GPT-2 with that many layers, and its arguments for n sequences."""
+    import optax
+
+    optimizer = optax.adamw(1e-4)
 
     def step(params: Any, state: Any, tokens: jax.Array) -> Any:
         gpt2.LAYERS = layers
         loss, gradients = jax.value_and_grad(gpt2.loss)(params, tokens)
-        updates, state = OPTIMIZER.update(gradients, state, params)
+        updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, loss
 
     shapes = {name: shape for name, shape in gpt2.SHAPES.items() if not name.startswith("h.")}
@@ -32,7 +33,7 @@ def training_step(layers: int) -> tuple[Any, Any]:
         if name.startswith("h.0."):
             shapes |= {f"h.{n}.{name[4:]}": shape for n in range(layers)}
     params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
-    state = jax.eval_shape(OPTIMIZER.init, params)
+    state = jax.eval_shape(optimizer.init, params)
 
     def arguments(n: int) -> tuple[Any, ...]:
         return params, state, jax.ShapeDtypeStruct((n, 513), jnp.int32)
@@ -46,7 +47,8 @@ def holders() -> None:
     calls, compiled, compile_s = {}, {}, {}
     for layers, (step, arguments) in steps.items():
         lowered = step.lower(*arguments(4))
-        compile_s[layers] = seconds_of(lambda: compiled.update({layers: lowered.compile()}))  # noqa: B023
+        compile_s[layers] = seconds_of(lowered.compile)
+        compiled[layers] = lowered.compile()
         calls[layers] = functools.partial(jplace.estimate_memory, step, *arguments(4))
     whole, quarter = interleave(*calls.values(), rounds=15)
     peer = [compile_s[12]] * len(whole)
@@ -73,7 +75,7 @@ def batch_size(place: str) -> None:
     report_size("find_batch_size's compilations of a GPT-2 step", len(tried), "one", 1, 8)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and importlib.util.find_spec("optax"):
     gpu = use_gpu()
     holders()
     batch_size(gpu)

@@ -111,13 +111,14 @@ def _outside_the_pool(now: Situation) -> Iterator[str]:
         ways.append((now.others_bytes, f"{way}{causes.freer_card(now, in_use)}."))
     if unused > 0:
         remedies = ["preallocate=False"] if capacity.preallocates() else []
-        if card is not None and card.total_bytes and not startup.has_fraction_policy():
+        can_lower = not (startup.has_fraction_policy() or capacity.uses_unified_memory())
+        if can_lower and card is not None and card.total_bytes:
             spare = min(_FOR_LIBRARIES, card.total_bytes // 4)
             most = now.reserved + (card.free_bytes or 0) - spare
             share = math.floor(20 * min(most, now.reserved - 1) / card.total_bytes) / 20
             if share > 0 and share * card.total_bytes >= in_use:
                 remedies.insert(0, f"{FRACTION}={share:g}")
-        elif not startup.has_fraction_policy():
+        elif can_lower:
             remedies.insert(0, f"a lower {FRACTION}")
         if remedies:
             way = f"XLA's pool has {format_bytes(unused)} that it does not use. Leave that to CUDA"
