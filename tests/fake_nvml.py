@@ -6,6 +6,8 @@ import types
 
 import pynvml
 
+from jplace._runtime import visibility
+
 GIB = 1 << 30
 # Cards are claimed by UUID across the machine, so each test run has its own.
 RUN = os.environ.setdefault("FAKE_NVML_RUN", f"{os.getpid():012x}")
@@ -38,6 +40,7 @@ CARDS = [
 
 
 def install(cards=CARDS, patch=setattr):
+    patch(visibility, "jax_cannot_select", False)  # CUDA does not know these cards.
     sessions = []
 
     def found(value, code):

@@ -18,8 +18,6 @@ FOUR_CARDS = """
 from tests import fake_nvml
 cards = [fake_nvml.Handle(fake_nvml.uuid("GPU", n), free << 30, 16 << 30) for n, free in FREE]
 fake_nvml.install(cards)
-def chosen():
-    return jax.config.values["jax_cuda_visible_devices"]
 """
 JOB = """
 import os, sys, jax, jplace
@@ -27,8 +25,9 @@ import os, sys, jax, jplace
 print("ready", flush=True)
 input()
 jplace.configure(selected_gpus="auto")
+card = None
 {work}
-print(jax.config.values["jax_cuda_visible_devices"], flush=True)
+print(card or jax.config.values["jax_cuda_visible_devices"], flush=True)
 input()
 """
 
@@ -64,9 +63,28 @@ def jobs():
 
 @pytest.mark.standin
 def test_four_jobs_on_four_cards_get_one_each(jobs):
-    work = "assert jax.device_count() == 1 and jplace.copy(1) == 1"
-    started = jobs(4, work=work, STANDIN_GPUS="128,128,128,128")
-    assert [card for card, _ in started] == ["0", "1", "2", "3"]
+    work = "assert jax.device_count() == 1 and jplace.copy(1) + 1 == 2\n"
+    work += "card = jplace.memory_usage().total >> 20"  # NVML counts 64 MiB more.
+    started = jobs(4, work=work, STANDIN_GPUS="128,130,132,134")
+    assert [card for card, _ in started] == ["192", "194", "196", "198"]
+
+
+@pytest.mark.standin
+def test_a_card_other_than_the_first_computes_here_and_in_a_child():
+    check = "assert jplace.memory_usage().total >> 20 == 64 + {} and jplace.copy(1) + 1 == 2"
+    child = f"import jplace; {check.format(130)}"
+    script(
+        f"""
+        import subprocess
+        jplace.configure(selected_gpus=2, gpu_memory_limit="64MiB")
+        {check.format(128)}
+        assert jplace.memory_stats().limit_bytes == 64 << 20
+        subprocess.run([sys.executable, "-c", {child!r}], check=True)
+        """,
+        STANDIN_GPUS="128,130,132,134",
+        CUDA_VISIBLE_DEVICES="3,1,0",
+        JPLACE_SELECTED_GPUS="1",
+    )
 
 
 def test_jobs_spread_evenly_over_the_cards_with_room_and_a_killed_one_frees_its_card(jobs):

@@ -11,7 +11,7 @@ from jplace._errors import PlaceError
 from jplace._memory import processes, render
 from jplace._memory.report import FORMAT_VERSION, memory_report
 from jplace._place.current import device_count
-from jplace._runtime import devices, diagnosis, fast_paths, misread, nvml, startup
+from jplace._runtime import devices, diagnosis, fast_paths, misread, nvml, startup, visibility
 from jplace._settings.state import settings
 from jplace._sizes import format_bytes
 
@@ -97,5 +97,6 @@ def _shown(name: str, value: object) -> str:
     if value is None:
         return "-"
     if (name, value) == ("selected_gpus", "auto") and startup.our_option(startup.VISIBLE_GPUS):
-        return f"auto (card {startup.our_option(startup.VISIBLE_GPUS)} is gpu:0)"
+        (card,) = visibility.hidden_but() or [startup.our_option(startup.VISIBLE_GPUS)]
+        return f"auto (card {card} is gpu:0)"
     return format_bytes(value) if name in _SIZES and isinstance(value, int) else str(value)

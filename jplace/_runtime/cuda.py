@@ -55,14 +55,14 @@ def _started_cards() -> list[Card]:
     return cards
 
 
-def visible_cards(order: str | None) -> list[Card]:
-    """The cards by ordinal, with `order` as CUDA_DEVICE_ORDER. Empty if CUDA does not answer.
+def visible_cards(visible: str | None, order: str | None) -> list[Card]:
+    """The cards by ordinal, under those values of CUDA's variables. Empty if it does not answer.
 
     Does not start CUDA here, which would fix its variables and make a later fork unsafe.
     """
     if _driver() is None:
         return []
-    return _started_cards() or _cards_in_a_child(os.environ.get("CUDA_VISIBLE_DEVICES"), order)
+    return _started_cards() or _cards_in_a_child(visible, order)
 
 
 @functools.cache

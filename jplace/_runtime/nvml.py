@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import pynvml
 
-from jplace._runtime import cuda
+from jplace._runtime import cuda, visibility
 
 
 class NoDriverError(Exception):
@@ -49,7 +48,7 @@ def visible_cards() -> list[Card]:
     """
     with _session():
         handles = _handles()
-        text = os.environ.get("CUDA_VISIBLE_DEVICES")
+        text = visibility.users_value()
         names = [str(index) for index in range(len(handles))] if text is None else text.split(",")
         cards: list[Card] = []
         for name in names:

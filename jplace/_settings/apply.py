@@ -1,5 +1,6 @@
 """Turns checked settings into the variables and options that JAX and XLA read."""
 
+import contextlib
 import functools
 import math
 import os
@@ -9,7 +10,16 @@ from typing import Any
 import jax
 
 from jplace._errors import SettingsError
-from jplace._runtime import claims, cuda, diagnosis, nvml, startup, thread_state, virtual
+from jplace._runtime import (
+    claims,
+    cuda,
+    diagnosis,
+    nvml,
+    startup,
+    thread_state,
+    virtual,
+    visibility,
+)
 from jplace._settings.table import FRACTION, GPU_LIMIT, MAX_FRACTION, TABLE, UNIFIED
 from jplace._sizes import format_bytes
 
@@ -77,8 +87,21 @@ def _apply(chosen: Mapping[str, Any]) -> None:
     if "cpu_devices" in chosen:
         options["jax_num_cpu_devices"] = chosen["cpu_devices"]
 
+    if startup.VISIBLE_GPUS in options:
+        _hide_the_others(variables, options)
+
     startup.override(variables, options)
     virtual.arrange(virtual_count, virtual_bytes)
+
+
+def _hide_the_others(variables: dict[str, str | None], options: dict[str, Any]) -> None:
+    ids = _ids(options[startup.VISIBLE_GPUS], None)
+    # jax.distributed numbers the devices anew, and once CUDA has started it is too late.
+    if visibility.needs_hiding(ids) and not jax.distributed.is_initialized() and not cuda.card(0):
+        with contextlib.suppress(nvml.NoDriverError):
+            nvml.card_count()
+            variables |= visibility.variables_that_leave(ids)
+            options[startup.VISIBLE_GPUS] = ",".join(map(str, range(len(ids))))
 
 
 def _platforms_without_gpus() -> str:
@@ -183,7 +206,7 @@ def _largest_card(ids: list[int] | None, order: str | None) -> int:
     """XLA takes one fraction for all GPUs; that of the largest keeps each within the limit."""
     # CUDA first: NVML numbers unlike cards differently, and counts memory that XLA does not.
     way_out = f"Set {FRACTION} instead, or set virtual_gpus in the same call."
-    cards = cuda.visible_cards(order) or _cards(GPU_LIMIT, way_out)
+    cards = cuda.visible_cards(visibility.users_value(), order) or _cards(GPU_LIMIT, way_out)
     totals = [card.total_bytes or 0 for card in cards]
     return max([total for i, total in enumerate(totals) if i in (ids or ())] or totals)
 

@@ -7,7 +7,7 @@ import pytest
 
 import jplace
 from jplace._runtime.startup import ALLOCATORS
-from tests.support import KIB, MIB, script
+from tests.support import KIB, MIB, in_use, script
 
 SPARE = "cpu:1"
 
@@ -20,10 +20,15 @@ def typed(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def room(place, nbytes):
+    """Past what earlier tests have left there."""
+    return jplace.memory_limit(place, in_use(place) + nbytes)
+
+
 def search(fn, make_args, limit, **options):
     """The answer, checked against the estimates on either side, and how many sizes were tried."""
     tried, step = [], options.get("multiple_of", 1)
-    with jplace.memory_limit(SPARE, limit):
+    with room(SPARE, limit):
         n = jplace.find_batch_size(
             fn, lambda n: tried.append(n) or make_args(n), place=SPARE, **options
         )
@@ -48,18 +53,18 @@ def test_quadratic_growth():
 
 def test_make_args_allocates_nothing_and_arrays_on_the_place_count_once():
     w = jplace.put(np.ones((512, 512), np.float32), SPARE)
-    with jplace.memory_limit(SPARE, 3 * MIB), jplace.track_memory("gpu:0") as track:
+    with room(SPARE, 2 * MIB), jplace.track_memory("gpu:0") as track:
         n = jplace.find_batch_size(jnp.matmul, lambda n: (jnp.zeros((n, 512)), w))
     assert (n, track.peak_bytes) == (2 * MIB // (4 * KIB), 0)
 
 
 def test_the_arguments_own_placement_decides():
     split = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P("x"))
-    with jplace.memory_limit("cpu:0", 2 * MIB), jplace.memory_limit(SPARE, MIB):
+    with room("cpu:0", 2 * MIB), room(SPARE, MIB):
         on_one = jplace.find_batch_size(
             jnp.sin, lambda n: (jax.device_put(jnp.ones((n, 256)), jax.devices("cpu")[1]),)
         )
-    with jplace.memory_limit("cpu:0", MIB), jplace.memory_limit(SPARE, MIB):
+    with room("cpu:0", MIB), room(SPARE, MIB):
         on_both = jplace.find_batch_size(
             jnp.sin, lambda n: (jax.device_put(jnp.ones((n, 256)), split),), multiple_of=2
         )
