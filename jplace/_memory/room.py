@@ -65,5 +65,5 @@ def _free_blocks(xla: capacity.AllocatorStats, unused: int, growth: int) -> bfc.
         growth -= largest
     # Only the largest free block is known. The others are taken to be as large as they can be.
     blocks = (rest % max(largest, 1), *[largest] * (1 + min(rest // max(largest, 1), 1000)))
-    joins = in_place and not xla.in_use_bytes  # XLA fills such a pool from its end.
+    joins = in_place and largest > 0 and not xla.in_use_bytes  # XLA fills a pool from its end.
     return bfc.Pool(sum(blocks) + growth, blocks, bfc.region_after(xla.pool_bytes or 0), joins)

@@ -91,8 +91,8 @@ def preallocates() -> bool:
 
 
 def pool_grows_in_place() -> bool:
-    """From JAX 0.12 a preallocated pool grows at its end, so a free block there grows with it."""
-    return jax.__version_info__ >= (0, 12) and preallocates()
+    """From JAX 0.12 a free block with no array behind it can grow with the pool."""
+    return jax.__version_info__ >= (0, 12)
 
 
 def uses_unified_memory() -> bool:
