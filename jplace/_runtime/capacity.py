@@ -92,7 +92,7 @@ def preallocates() -> bool:
 
 def pool_grows_in_place() -> bool:
     """From JAX 0.12 a free block with no array behind it can grow with the pool."""
-    return jax.__version_info__ >= (0, 12)
+    return bool(jax.__version_info__ >= (0, 12))
 
 
 def uses_unified_memory() -> bool:
