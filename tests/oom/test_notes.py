@@ -36,8 +36,26 @@ def failure(fn, *args):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize("place", ["cpu", pytest.param("gpu:0", marks=pytest.mark.gpu)])
-def test_the_users_line_comes_first(name, place):
+def test_the_users_line_comes_first_on_the_cpu(name):
+    check_the_note(name, "cpu")
+
+
+@pytest.mark.gpu
+def test_the_users_line_comes_first_on_a_gpu():
+    """In a process of its own, so that the failed calls leave nothing in the other tests' pool."""
+    library("flax.linen")
+    script(
+        """
+        from tests.oom.test_notes import NAMES, check_the_note
+        for name in NAMES:
+            check_the_note(name, "gpu:0")
+        """,
+        JPLACE_ALLOCATOR="cuda_async",
+        JPLACE_PREALLOCATE="false",
+    )
+
+
+def check_the_note(name, place):
     if name == "activations":
         library("flax.linen")
     compiled = []
@@ -176,10 +194,10 @@ def test_a_shared_helper_goes_by_the_call_that_is_large():
     assert first_line_in(text) == f"test_notes.py:{model.__code__.co_firstlineno + 2}"
 
 
-@pytest.mark.parametrize("fault", [DecodeError("changed"), hlo.UnreadableError("changed")])
+@pytest.mark.parametrize("fault", [DecodeError, hlo.UnreadableError])
 def test_buffer_data_that_cannot_be_read(monkeypatch, fault):
     def parse(_):
-        raise fault
+        raise fault("changed")
 
     monkeypatch.setattr(hlo, "parse", parse)
     with jplace.place_guard("cpu"):
