@@ -16,7 +16,7 @@ from jplace._runtime.devices import Device
 from jplace._runtime.error_texts import Failure
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class Situation:
     """Read after the fact, so what has been freed since is not seen."""
 

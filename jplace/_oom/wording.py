@@ -43,8 +43,14 @@ def paragraphs(
         if not (place or remarks) and failure.memory in ("device", "host"):
             is_transfer = True
             remarks += _why_no_program(error, site.place)
-        now = Situation(site.place, failure, report.places, is_refusal)
-        now.is_transfer, now.is_offloaded = is_transfer, is_offloaded
+        now = Situation(
+            site.place,
+            failure,
+            report.places,
+            is_refusal,
+            is_transfer=is_transfer,
+            is_offloaded=is_offloaded,
+        )
     where = f", if it was {now.place} (XLA does not say)" if site.is_guess else f" on {now.place}"
     parts = [
         "\n".join([*_summary(now), *remarks]),
@@ -66,12 +72,15 @@ def _suspects(error: BaseException, failure: Failure, report: MemoryReport) -> l
 
 def _with_program(program: Program, failure: Failure, report: MemoryReport) -> Situation:
     place = culprit.site(failure, [program], report.places).place
-    now = Situation(place, failure, report.places, profile=(profile := program.profile(place)))
-    now.devices, now.is_one_operation = (
-        program.executable.devices,
-        program.is_one_operation(profile),
+    profile = program.profile(place)
+    return Situation(
+        place,
+        failure,
+        report.places,
+        profile=profile,
+        devices=program.executable.devices,
+        is_one_operation=program.is_one_operation(profile),
     )
-    return now
 
 
 def _figures(report: MemoryReport, full: Place | None) -> str:

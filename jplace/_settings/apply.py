@@ -63,7 +63,9 @@ def _apply(chosen: Mapping[str, Any]) -> None:
         variables[_ORDER] = os.environ.get(_ORDER, "PCI_BUS_ID")
 
     fraction = chosen.get(FRACTION)
-    is_unified = chosen.get(UNIFIED, startup.users_settings().get(UNIFIED, (False,))[0])
+    xlas = {name: value for name, (value, _) in startup.users_settings().items()}
+    with_xlas = {**xlas, **chosen}
+    is_unified = with_xlas.get(UNIFIED, False)
     if GPU_LIMIT in chosen and selection != "none":
         order = variables.get(_ORDER, startup.users_variable(_ORDER))
         total = virtual_bytes if virtual_count else _largest_card(_gpus_in_use(options), order)
@@ -74,7 +76,7 @@ def _apply(chosen: Mapping[str, Any]) -> None:
     if UNIFIED in chosen:
         variables[startup.UNIFIED] = "true" if is_unified else None
     if chosen.get(UNIFIED):
-        _require_unified(chosen, fraction)
+        _require_unified(with_xlas.get("allocator", "default"), fraction)
     if "preallocate" in chosen:
         variables[startup.PREALLOCATE] = str(chosen["preallocate"]).lower()
     if "allocator" in chosen:
@@ -111,9 +113,7 @@ def _platforms_without_gpus() -> str:
     return ",".join(kept if "cpu" in kept else [*kept, "cpu"])
 
 
-def _require_unified(chosen: Mapping[str, Any], fraction: float | None) -> None:
-    xlas = {name: value for name, (value, _) in startup.users_settings().items()}
-    allocator = chosen.get("allocator", xlas.get("allocator", "default"))
+def _require_unified(allocator: str, fraction: float | None) -> None:
     if allocator not in startup.UNIFIED_ALLOCATORS:
         raise SettingsError(
             f"{UNIFIED} cannot apply with allocator={allocator!r}: only XLA's default allocator "
