@@ -46,8 +46,12 @@ class MissingCheckpointError(CheckpointError, FileNotFoundError):
 def open_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """A checkpoint's tensors by name, as read-only NumPy arrays that map its files.
 
-    No tensor is read until it is used, so `put` holds a model once, and an `OffloadStore` leaves
-    it on disk. Do not overwrite or truncate the files while the arrays live.
+    No tensor is read until it is used, so `put` holds a model once, and `offload` or an
+    `OffloadStore` leaves it on disk.
+
+    Do not write to a file while its arrays live. They would change, and reading a truncated map
+    ends the process with SIGBUS, which Python cannot catch. Write a new file, and rename it over
+    the old one with `os.replace`.
 
     Args:
       path: a `.safetensors` file, an index of shards (`*.index.json`), or a folder with either.
@@ -60,7 +64,10 @@ def open_safetensors(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
         `FileNotFoundError` too.
 
     Example:
-      weights = jplace.put(jplace.open_safetensors("gpt2/"), "gpu:0", dtype=jnp.bfloat16)
+      >>> from safetensors.numpy import save_file
+      >>> save_file({"w": np.ones(2, np.float32)}, "tiny.safetensors")
+      >>> jplace.put(jplace.open_safetensors("tiny.safetensors"), "gpu:0", dtype=jnp.bfloat16)
+      {'w': Array([1, 1], dtype=bfloat16)}
     """
     if not (isinstance(path, str | bytes | os.PathLike) and os.fspath(path)):
         raise CheckpointError(f"{path!r:.80} is no path. Name a .safetensors file or its folder.")

@@ -11,11 +11,11 @@ _PACKAGE = os.path.join(os.path.dirname(__file__), "")
 
 
 class JplaceError(Exception):
-    """Base class of every error that jplace raises."""
+    """Base class of jplace's errors. Each is also a built-in type, such as `ValueError`."""
 
 
 class PlaceError(JplaceError, ValueError):
-    """A place is misspelled, absent, or of no use for the call."""
+    """A place is misspelled, absent or of no use for the call, or targets do not match the data."""
 
 
 class SettingsError(JplaceError, ValueError):
@@ -23,15 +23,18 @@ class SettingsError(JplaceError, ValueError):
 
 
 class TransferError(JplaceError, ValueError):
-    """A leaf cannot be moved intact."""
+    """A leaf cannot be moved intact, or `dtype` or `donate` is invalid."""
 
 
 class OutOfMemoryError(JplaceError, MemoryError):
-    """A transfer does not fit the device, a `memory_limit` or a budget."""
+    """A transfer, an offloaded call or the smallest batch does not fit a device, limit or budget.
+
+    XLA's own errors keep their type. `is_out_of_memory` knows both kinds.
+    """
 
 
 class EngineError(JplaceError, RuntimeError):
-    """An engine, context, stream, prefetcher or store is misused or closed."""
+    """An engine, context, stream, prefetcher, store or offloaded function is misused or closed."""
 
 
 class ArgumentError(EngineError, TypeError):

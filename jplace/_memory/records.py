@@ -9,7 +9,15 @@ from jplace._place.place import Place
 
 @dataclasses.dataclass(frozen=True)
 class PlaceReport:
-    """One place's figures."""
+    """One place's figures in a `MemoryReport`.
+
+    Attributes:
+      place: the place.
+      device_kind: its device's model.
+      virtual: whether that is a virtual GPU.
+      stats: what `memory_stats` gives.
+      usage: what `memory_usage` gives.
+    """
 
     place: Place
     device_kind: str
@@ -18,6 +26,12 @@ class PlaceReport:
     usage: MemoryUsage
 
     def to_dict(self) -> dict[str, Any]:
+        """Gives the figures as plain values, ready for `json.dumps`.
+
+        Returns:
+          `place` as a string, `device_kind`, `virtual`, the fields of `stats`, `available_bytes`
+          and `total_bytes`.
+        """
         named = {"place": str(self.place), "device_kind": self.device_kind, "virtual": self.virtual}
         usage = {"available_bytes": self.usage.available, "total_bytes": self.usage.total}
         return named | dataclasses.asdict(self.stats) | usage
@@ -31,9 +45,14 @@ class PlaceReport:
 
 @dataclasses.dataclass(frozen=True)
 class MemoryHolder:
-    """The `count` live buffers that one line made on one place, with the largest one's shape.
+    """The live buffers that one line of your code made on one place.
 
-    `file`, `line` and `function` are None where JAX recorded no frame of the user's.
+    Attributes:
+      place: where they are.
+      nbytes: their size in all.
+      count: how many there are.
+      shape, dtype: those of the largest.
+      file, line, function: where they were made. None where JAX recorded no frame of yours.
     """
 
     place: Place
@@ -46,6 +65,11 @@ class MemoryHolder:
     function: str | None
 
     def to_dict(self) -> dict[str, Any]:
+        """Gives the holder as plain values, ready for `json.dumps`.
+
+        Returns:
+          Its fields by name, with `place` as a string and `shape` as a list.
+        """
         return vars(self) | {"place": str(self.place), "shape": list(self.shape)}
 
     @classmethod

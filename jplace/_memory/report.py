@@ -24,14 +24,24 @@ FORMAT_VERSION = 1
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class MemoryReport:
-    """A snapshot that holds no array. Prints as a table, and draws bars in a notebook."""
+    """A snapshot of memory. It holds no array, prints as a table, and draws bars in a notebook.
+
+    Attributes:
+      places: each place's figures.
+      holders: the lines whose arrays take the most, largest first.
+      process_index: JAX's index of the process that made it.
+    """
 
     places: tuple[PlaceReport, ...]
     holders: tuple[MemoryHolder, ...]  # Largest first.
     process_index: int
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for `json.dumps`."""
+        """Gives the report as plain values, ready for `json.dumps`.
+
+        Returns:
+          `format_version`, `process_index`, and lists of dicts under `places` and `holders`.
+        """
         return {
             "format_version": FORMAT_VERSION,
             "process_index": self.process_index,
@@ -47,10 +57,27 @@ class MemoryReport:
 
 
 def memory_report(place: PlaceLike | None = None, *, top: int = 10) -> MemoryReport:
-    """The figures of `place`, or of every place, and the `top` lines that hold the most.
+    """Says how full each place is, and which lines of your code made the arrays on it.
 
     A buffer counts once however many arrays share it, and a shard counts on its own device.
     Waits at most a tenth of a second for arrays that are still being computed.
+
+    Args:
+      place: the one to report on. None is every place.
+      top: how many lines to list.
+
+    Returns:
+      A `MemoryReport`. Print it.
+
+    Raises:
+      PlaceError: if the place is misspelled or absent.
+      SettingsError: if `top` is no whole number of 0 or more.
+
+    Example:
+      >>> weights = jplace.put(np.ones((512, 512), np.float32), "gpu:0")
+      >>> report = jplace.memory_report("gpu:0")
+      >>> (512, 512) in [holder.shape for holder in report.holders]
+      True
     """
     top = parse_count(top, "top", least=0)
     figures, holders = survey(places() if place is None else [as_place(place)])
@@ -102,7 +129,17 @@ def holders_of(
 
 
 def gather_memory_reports(*, top: int = 10) -> list[MemoryReport]:
-    """One report for each process, in process order. Blocks until every process has called it."""
+    """Gives every process the memory reports of all. Blocks until every process has called it.
+
+    Args:
+      top: how many lines each report lists.
+
+    Returns:
+      One `MemoryReport` for each process of `jax.distributed`, in their order.
+
+    Raises:
+      SettingsError: if `top` is no whole number of 0 or more.
+    """
     from jax.experimental import multihost_utils  # Few programs need it.
 
     report = memory_report(top=top)

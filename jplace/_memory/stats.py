@@ -15,10 +15,15 @@ from jplace._sizes import MIB
 
 @dataclasses.dataclass(frozen=True)
 class MemoryStats:
-    """A place's figures in bytes; None is unknown, or no limit.
+    """A place's figures in bytes, from `memory_stats`.
 
-    With the `source` "live_arrays", XLA keeps no figures: temporaries are not seen, and
-    `peak_bytes` is only the most that `memory_stats` or `track_memory` has seen so far.
+    Attributes:
+      in_use_bytes: what is in use now.
+      peak_bytes: the most that has been. None is unknown.
+      reserved_bytes: the size of XLA's pool. None is unknown.
+      limit_bytes: the tightest limit on the place. None is unknown, or no limit.
+      source: "allocator" for XLA's own figures. With "live_arrays" it keeps none: temporaries are
+        not seen, and the peak is only the most that `memory_stats` or `track_memory` has seen.
     """
 
     in_use_bytes: int
@@ -29,14 +34,34 @@ class MemoryStats:
 
 
 class MemoryUsage(NamedTuple):
-    """The bytes that this process could still get, and those that exist. None is unknown."""
+    """The pair that `memory_usage` gives.
+
+    Attributes:
+      available: the bytes that this process could still get. None is unknown.
+      total: the bytes that exist. None is unknown.
+    """
 
     available: int | None
     total: int | None
 
 
 def memory_stats(place: PlaceLike | None = None) -> MemoryStats:
-    """XLA's figures for the place or, where it has none, a count of the live arrays."""
+    """Says how much of a place this process uses, on any backend.
+
+    Args:
+      place: None is the current place.
+
+    Returns:
+      A `MemoryStats`, from XLA's figures or, where it has none, from a count of the live arrays.
+
+    Raises:
+      PlaceError: if the place is misspelled or absent.
+
+    Example:
+      >>> weights = jplace.copy(np.ones(1024, np.float32), "gpu:0")
+      >>> jplace.memory_stats("gpu:0").in_use_bytes >= weights.nbytes
+      True
+    """
     return observe([ledger.account_of(as_place(place))])[0]
 
 
@@ -61,9 +86,18 @@ def stats_of(account: ledger.Account, live_bytes: int) -> MemoryStats:
 
 
 def memory_usage(place: PlaceLike | None = None) -> MemoryUsage:
-    """(available, total): the driver's free bytes plus the unused part of XLA's pool.
+    """Says how much of a place is left, with other processes counted. Limits are not.
 
-    For the CPU and pinned memory it is the host's, within the container's limit.
+    Args:
+      place: None is the current place.
+
+    Returns:
+      `(available, total)` in bytes. On a GPU, available is the driver's free memory plus the unused
+      part of XLA's pool. For the CPU and pinned memory both are the host's, within the container's
+      limit.
+
+    Raises:
+      PlaceError: if the place is misspelled or absent.
     """
     resolved = as_place(place)
     return usage_of(resolved, lambda: memory_stats(resolved).in_use_bytes)
@@ -85,7 +119,11 @@ def room(stats: MemoryStats, usage: MemoryUsage) -> int | None:
 
 
 def auto_place() -> Place:
-    """The accelerator with the most available memory (the first, on a tie), else the CPU."""
+    """Chooses the freest device. It starts JAX, and neither claims the device nor makes it current.
+
+    Returns:
+      The accelerator with the most available memory (the first, on a tie), else the CPU.
+    """
     accelerators = filter(is_accelerator, places())
     return max(accelerators, key=lambda p: memory_usage(p).available or 0, default=CPUPlace())
 
@@ -95,7 +133,18 @@ def auto_place() -> Place:
 
 
 def max_alloc_size(place: PlaceLike | None = None) -> int | None:
-    """The process's share of a GPU; all of the host for the CPU, and half for pinned memory."""
+    """Paddle's largest allocation, as advice for an allocator of your own. XLA's does not read it.
+
+    Args:
+      place: None is the current place.
+
+    Returns:
+      In bytes, the process's share of a GPU, all of the host for the CPU, and half of it for pinned
+      memory. None if the total is unknown.
+
+    Raises:
+      PlaceError: if the place is misspelled or absent.
+    """
     place = as_place(place)
     if (total := memory_usage(place).total) is None:
         return None
@@ -104,13 +153,34 @@ def max_alloc_size(place: PlaceLike | None = None) -> int | None:
 
 
 def min_chunk_size(place: PlaceLike | None = None) -> int:
-    """256 on an accelerator, 4096 on the CPU and 65536 in pinned memory."""
+    """Paddle's smallest chunk, as advice for an allocator of your own. XLA's does not read it.
+
+    Args:
+      place: None is the current place.
+
+    Returns:
+      256 bytes on an accelerator, 4096 on the CPU and 65536 in pinned memory.
+
+    Raises:
+      PlaceError: if the place is misspelled or absent.
+    """
     place = ledger.account_of(as_place(place)).place
     return {AllocationType.CPU: 4096, AllocationType.GPUPINNED: 65536}.get(place.type, 256)
 
 
 def max_chunk_size(place: PlaceLike | None = None) -> int | None:
-    """On a GPU, what is available less 256 bytes and less the share that the fraction leaves."""
+    """Paddle's largest chunk, as advice for an allocator of your own. XLA's does not read it.
+
+    Args:
+      place: None is the current place.
+
+    Returns:
+      In bytes. On a GPU, what is available, less 256 and less the share that the fraction leaves.
+      On the CPU, 1/32 of the host up to 500 MiB, and in pinned memory 1/512 of it. None is unknown.
+
+    Raises:
+      PlaceError: if the place is misspelled or absent.
+    """
     place = as_place(place)
     available, total = memory_usage(place)
     if available is None or total is None:

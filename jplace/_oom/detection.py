@@ -12,10 +12,16 @@ _ENOUGH_FOR_LIBRARIES = GIB
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether `error` says that memory ran out, in jplace's, Python's, XLA's or CUDA's words.
+    """Tells a lack of memory from other errors, in jplace's, Python's, XLA's or CUDA's words.
 
-    It looks inside groups, and at the error that this one was raised `from`. cuBLAS and cuDNN have
-    the same words for a full card as for a bad install; those count only if a card is nearly full.
+    cuBLAS and cuDNN have the same words for a full card as for a bad install; those count only if a
+    card is nearly full.
+
+    Args:
+      error: any exception. The members of a group count, as does the error it was raised `from`.
+
+    Returns:
+      Whether it says that memory ran out.
 
     Example:
       >>> jplace.is_out_of_memory(MemoryError()), jplace.is_out_of_memory(KeyError("x"))

@@ -64,9 +64,21 @@ def as_list(lines: list[str]) -> str:
 
 
 def place_of(tree: Any) -> Place:
-    """The one place that holds every array leaf; NumPy counts as `cpu`.
+    """Says where a tree's arrays are. It waits for nothing.
 
-    Raises `PlaceError`, listing the strays by path, if there is no such place.
+    Args:
+      tree: an array, or any tree that `put` takes. NumPy arrays count as on "cpu".
+
+    Returns:
+      The one place that holds them all.
+
+    Raises:
+      PlaceError: if there is no array, or they are in several places, or one is sharded, deleted or
+        a tracer. It lists those by path.
+
+    Example:
+      >>> jplace.place_of(jplace.put({"w": np.ones(2)}, "gpu:0"))
+      Place(gpu:0)
     """
     found = locations(tree)
     if not found:

@@ -28,12 +28,30 @@ _HIDES_ID_ZERO = (AllocationType.UNDEFINED, AllocationType.CPU, AllocationType.G
 
 @functools.total_ordering
 class Place:
-    """Where data lives. `Place("gpu:1") == Place(AllocationType.GPU, 1) == GPUPlace(1)`.
+    """Where data lives: an immutable, picklable name for a device's memory.
 
-    Takes a string, an `AllocationType`, a `jax.Device`, a `torch.device`, an accelerator's index
-    or a place, and returns the matching subclass. Making one does not start JAX, so it may name a
-    device that is absent: using it then raises `PlaceError`. `device_id` counts this process's
-    devices of the type from 0.
+    The result is the matching subclass, such as `GPUPlace`. Making one does not start JAX, so it
+    may name a device that is absent: using it then raises `PlaceError`.
+
+    Args:
+      spec: a string such as "gpu:1", "cuda:1", "cpu" or "gpu_pinned", an `AllocationType`, a
+        `jax.Device`, a `torch.device`, an accelerator's index, or a place.
+      device_id: the index, where `spec` has none. It is 0 if neither gives one.
+
+    Attributes:
+      type: its `AllocationType`.
+      backend: JAX's name for the backend, such as "gpu".
+      device_id: counts this process's devices of the type from 0. It is not JAX's global id.
+
+    Raises:
+      PlaceError: if `spec` is no place or is another process's device, or if `device_id` is no
+        index or disagrees with `spec`.
+
+    Example:
+      >>> jplace.Place("cuda:1")
+      Place(gpu:1)
+      >>> jplace.Place("gpu", 1) == jplace.GPUPlace(1)
+      True
     """
 
     __slots__ = ("_key", "backend", "device_id", "type")
@@ -57,7 +75,11 @@ class Place:
 
     @property
     def device(self) -> Device:
-        """The `jax.Device`. Starts JAX; raises `PlaceError`, with the reason, if it is absent."""
+        """The `jax.Device`. Starts JAX.
+
+        Raises:
+          PlaceError: with the reason, if the device is absent.
+        """
         found = devices.topology().devices(self.backend)
         if self.device_id >= len(found):
             raise PlaceError(_why_absent(self, len(found)))
@@ -71,11 +93,19 @@ class Place:
 
     @property
     def sharding(self) -> jax.sharding.Sharding:
-        """The single-device sharding, for `jax.device_put` and `out_shardings`."""
+        """The single-device sharding, for `jax.device_put` and `out_shardings`. Starts JAX.
+
+        Raises:
+          PlaceError: with the reason, if the device is absent.
+        """
         return _sharding(self.device, self.memory_kind)
 
     def is_available(self) -> bool:
-        """Whether this process has the device. Starts JAX."""
+        """Asks for the device without raising if it is absent. Starts JAX.
+
+        Returns:
+          Whether this process has it.
+        """
         return self.device_id < len(devices.topology().devices(self.backend))
 
     def __str__(self) -> str:
@@ -119,42 +149,85 @@ class _FixedPlace(Place):
 
 
 class CPUPlace(_FixedPlace):
-    """Ordinary host memory, on one of JAX's CPU devices."""
+    """Ordinary host memory, on one of JAX's CPU devices.
+
+    Args:
+      device_id: which one. There is one, unless `configure(cpu_devices=N)` asks for more.
+
+    Raises:
+      PlaceError: if that is no whole number of 0 or more.
+    """
 
     __slots__ = ()
     _type = AllocationType.CPU
 
 
 class GPUPlace(_FixedPlace):
-    """The memory of a GPU, real or virtual."""
+    """The memory of a GPU, real or virtual.
+
+    Args:
+      device_id: which of this process's GPUs, from 0.
+
+    Raises:
+      PlaceError: if that is no whole number of 0 or more.
+    """
 
     __slots__ = ()
     _type = AllocationType.GPU
 
 
 class GPUPinnedPlace(_FixedPlace):
-    """Page-locked host memory that belongs to a GPU."""
+    """Page-locked host memory, which a GPU reads with no further copy on the host.
+
+    Args:
+      device_id: the GPU that it belongs to.
+
+    Raises:
+      PlaceError: if that is no whole number of 0 or more.
+    """
 
     __slots__ = ()
     _type = AllocationType.GPUPINNED
 
 
 class TPUPlace(_FixedPlace):
-    """The memory of a TPU."""
+    """The memory of a TPU.
+
+    Args:
+      device_id: which of this process's TPUs, from 0.
+
+    Raises:
+      PlaceError: if that is no whole number of 0 or more.
+    """
 
     __slots__ = ()
     _type = AllocationType.TPU
 
 
 class XPUPlace(_FixedPlace):
-    """A device of the PJRT backend named "xpu"."""
+    """A device of the PJRT backend named "xpu".
+
+    Args:
+      device_id: which of this process's devices of that backend, from 0.
+
+    Raises:
+      PlaceError: if that is no whole number of 0 or more.
+    """
 
     __slots__ = ()
     _type = AllocationType.XPU
 
 
 class CustomPlace(Place):
-    """A device of any other PJRT backend, by that backend's name."""
+    """A device of any other PJRT backend.
+
+    Args:
+      backend: the backend's name, such as "metal".
+      device_id: which of this process's devices of that backend, from 0.
+
+    Raises:
+      PlaceError: if `backend` is no name, or `device_id` is no whole number of 0 or more.
+    """
 
     __slots__ = ()
 

@@ -8,7 +8,16 @@ from jplace._errors import PlaceError, suggestion
 
 
 class AllocationType(enum.Enum):
-    """The kind of memory that a place stands for. Places sort in this order."""
+    """The kind of memory that a place stands for. Places sort in this order.
+
+    Attributes:
+      UNDEFINED: that of `Place()`, which has no device.
+      CPU: ordinary host memory.
+      GPU: the memory of a GPU, real or virtual.
+      GPUPINNED: page-locked host memory that belongs to a GPU.
+      TPU, XPU: the memory of a device of that backend.
+      CUSTOM: the memory of a device of any other backend.
+    """
 
     UNDEFINED = 0
     CPU = 1

@@ -38,7 +38,7 @@ def find_batch_size(
     place: PlaceLike | None = None,
     multiple_of: int = 1,
 ) -> int:
-    """The largest n for which `fn(*make_args(n))` fits now. It compiles, and runs nothing.
+    """Finds the largest batch that fits now, from a few compilations. It runs nothing.
 
     Args:
       fn: as for `estimate_memory`. Jit it as you will run it: donation changes the answer.
@@ -47,14 +47,21 @@ def find_batch_size(
       place: where it would run. Without one, committed or sharded arguments decide.
       multiple_of: only its multiples are tried, such as those of the number of devices.
 
+    Returns:
+      The largest n for which `fn(*make_args(n))` fits, with no margin.
+
     Raises:
       OutOfMemoryError: if not even the smallest fits, with what holds the memory.
-      ArgumentError: if `make_args` gives no tuple, or memory does not grow with n.
-      PlaceError: if the room on the place is unknown.
+      TypeError: if `make_args` gives no tuple, or memory does not grow with n.
+      PlaceError: if the place is misspelled or absent, or the room on it is unknown.
+      SettingsError: if `multiple_of` is no whole number of 1 or more.
 
     Example:
-      >>> with jplace.memory_limit("cpu", "64MiB"):
-      ...     n = jplace.find_batch_size(jnp.sin, lambda n: (jnp.zeros((n, 1024)),), place="cpu")
+      >>> def make_args(n):
+      ...     return (jnp.zeros((n, 1024, 1024)),)  # 4 MiB for each example, and as much out.
+      >>> with jplace.memory_limit("cpu", "1000MiB"):
+      ...     jplace.find_batch_size(jnp.sin, make_args, place="cpu", multiple_of=32)
+      96
     """
     require_callable(fn)
     require_callable(make_args)

@@ -46,18 +46,26 @@ class MemoryEstimate(_Totals):
 
     @property
     def place(self) -> Place:
+        """The place that the program was compiled for."""
         return self._profile.place
 
     @property
     def host_bytes(self) -> int:
+        """Pinned arguments, results and temporaries, which do not count against the device."""
         return self._profile.footprint.sizes.host
 
     @property
     def holders(self) -> tuple[ProgramHolder, ...]:
+        """What is alive at the program's peak, by line or argument, largest first."""
         return self._profile.holders
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, ready for `json.dumps`."""
+        """Gives the estimate as plain values, ready for `json.dumps`.
+
+        Returns:
+          Its attributes by name, `place`, `format_version`, and `scratch_bytes`: what a fused
+          product on the CPU may take beyond XLA's figures.
+        """
         return {
             "format_version": FORMAT_VERSION,
             "place": str(self.place),
@@ -69,7 +77,17 @@ class MemoryEstimate(_Totals):
         }
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws memory over the program, coloured by line, with the limit. Returns the axes."""
+        """Draws memory over the program, coloured by line, with the limit.
+
+        Args:
+          ax: the matplotlib axes to draw on. None makes a new figure.
+
+        Returns:
+          The axes.
+
+        Raises:
+          ImportError: if matplotlib is not installed.
+        """
         return display.plot(self._profile, self.limit_bytes, ax)
 
     def _figures(self) -> dict[str, str]:
@@ -103,7 +121,7 @@ class MemoryEstimate(_Totals):
 def estimate_memory(
     fn: Callable[..., Any], *args: Any, place: PlaceLike | None = None, **kwargs: Any
 ) -> MemoryEstimate:
-    """Compiles `fn(*args, **kwargs)` for a place, without running it or allocating its arrays.
+    """Says whether `fn(*args, **kwargs)` would fit. It compiles, but runs and allocates nothing.
 
     Args:
       fn: a function or a callable module. One from `jax.jit`, `nnx.jit` or `eqx.filter_jit` keeps
@@ -113,15 +131,18 @@ def estimate_memory(
       place: where it would run. Without one, committed or sharded arguments decide, as in JAX.
 
     Returns:
-      The bytes that it needs, whether they fit, and the lines that hold them at the peak.
+      A `MemoryEstimate`: the bytes that it needs, whether they fit, and the lines that hold them at
+      the peak. Print it.
 
     Raises:
-      PlaceError: if the place is absent, or XLA gives no figures for it.
+      PlaceError: if the place is misspelled or absent, or XLA gives no figures for it.
+      TypeError: if `fn` is not callable. Errors from tracing it pass through.
 
     Example:
       >>> x = jax.ShapeDtypeStruct((1024, 1024), "float32")
-      >>> jplace.estimate_memory(lambda x: x + 1, x).total_bytes
-      8388608
+      >>> estimate = jplace.estimate_memory(lambda x: x + 1, x)
+      >>> estimate.total_bytes, estimate.fits
+      (8388608, True)
     """
     call = compile_call(fn, args, kwargs, place)
     return estimate_of(call, room_on(call.place))

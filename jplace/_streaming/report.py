@@ -18,9 +18,10 @@ _MOST_ROWS = 12
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class OffloadPlan:
-    """The figures of a steady call: one that follows a call with the same weights.
+    """The figures of a steady offloaded call: one that follows a call with the same weights.
 
-    A `while_loop` counts as one iteration, and a `cond` as its branch that copies the most.
+    It prints as a table, with the lines that copy the most. A `while_loop` counts as one iteration,
+    and a `cond` as its branch that copies the most.
 
     Attributes:
       peak_bytes: the most of the budget that is in use at once.
@@ -75,7 +76,17 @@ class OffloadPlan:
         ]
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws the device's memory over the steps, with the budget, and returns the axes."""
+        """Draws the device's memory over the steps, with the budget.
+
+        Args:
+          ax: the matplotlib axes to draw on. None makes a new figure.
+
+        Returns:
+          The axes.
+
+        Raises:
+          ImportError: if matplotlib is not installed.
+        """
         ax = new_axes() if ax is None else ax
         unit, name = unit_for(self._budget)
         used = [step.used_bytes / unit for step in self._steps]

@@ -31,9 +31,10 @@ _P = ParamSpec("_P")
 def put(tree: Any, target: TargetLike = None, *, dtype: Any = None, donate: Any = False) -> Any:
     """Commits a tree's arrays and numbers to `target`, and returns without waiting.
 
-    The caller may overwrite its NumPy or torch buffers straight away. A JAX array that is
-    already there is not copied. Under `jit`, a memory kind or a sharding of several devices
-    applies, a single device does not, and limits are not checked.
+    Unlike with `jax.device_put`, the caller may overwrite its NumPy or torch buffers straight away,
+    and no integer wraps. A JAX array that is already there is not copied. A call that raises has
+    placed and freed nothing. Under `jit`, a memory kind or a sharding of several devices applies, a
+    single device does not, and limits are not checked.
 
     Args:
       tree: any pytree. Arrays move inside other mappings, lists and dataclasses too, and the
@@ -49,10 +50,15 @@ def put(tree: Any, target: TargetLike = None, *, dtype: Any = None, donate: Any 
       The same tree, with committed `jax.Array`s.
 
     Raises:
-      PlaceError, TransferError, OutOfMemoryError: and then nothing has been placed or freed.
+      PlaceError: if a target is misspelled or absent, or a tree of them does not match the data.
+      TransferError: naming a leaf that cannot arrive intact, or for a bad `dtype` or `donate`.
+      OutOfMemoryError: if the data would pass a limit, or does not fit the device.
 
     Example:
-      weights = jplace.put(weights, {"embed": "cpu", "layers": "gpu:0"}, dtype=jnp.bfloat16)
+      >>> params = {"embed": np.ones(4), "layers": [np.ones(2), np.ones(2)]}
+      >>> params = jplace.put(params, {"embed": "cpu", "layers": "gpu:0"}, dtype=jnp.bfloat16)
+      >>> jplace.place_of(params["embed"]), jplace.place_of(params["layers"])
+      (Place(cpu), Place(gpu:0))
     """
     if thread_state.transforming():
         return _put_under_transformation(tree, target, dtype, donate)
@@ -92,12 +98,30 @@ def _put_under_transformation(tree: Any, target: TargetLike, dtype: Any, donate:
 
 
 def copy(tree: Any, target: TargetLike = None, *, dtype: Any = None) -> Any:
-    """Like `put`, but always into new buffers, and blocks until the data has landed.
+    """Like `put`, but always into new buffers, and blocks until the data has arrived.
 
     Deleting or donating the result spares the source, and the other way round. A GPU reads a
     source in pinned memory, such as a pinned torch tensor, with no copy on the host.
 
-    The arguments, the result and the errors are those of `put`.
+    Args:
+      tree: any that `put` takes.
+      target: any that `put` takes. None is the current mesh, or else the current place.
+      dtype: converts the floating-point leaves on the way.
+
+    Returns:
+      The same tree, with committed `jax.Array`s that share no buffer with the source.
+
+    Raises:
+      PlaceError: if a target is misspelled or absent, or a tree of them does not match the data.
+      TransferError: naming a tracer or a leaf that cannot arrive intact, or for a bad `dtype`.
+      OutOfMemoryError: if the data would pass a limit, or does not fit the device.
+
+    Example:
+      >>> weights = jplace.put(np.ones(2), "gpu:0")
+      >>> best = jplace.copy(weights, "gpu:0")
+      >>> weights.delete()  # As donating it to a training step would.
+      >>> print(best)
+      [1. 1.]
     """
     resolved = as_target(target)
     with thread_state.eagerly():
@@ -111,12 +135,13 @@ def copy(tree: Any, target: TargetLike = None, *, dtype: Any = None) -> Any:
 
 
 def to_numpy(tree: Any, *, copy: bool = False) -> Any:
-    """The tree with NumPy arrays for its arrays and numbers. Blocks until they have arrived.
+    """Brings a tree's arrays to the host as NumPy arrays. Blocks until they have arrived.
 
     Unlike `jax.device_get`, it leaves no cached host copy on an array in GPU memory.
 
     Args:
-      tree: any pytree. A PRNG key gives its raw key data, and other leaves pass through.
+      tree: any pytree. Numbers become arrays, a PRNG key gives its raw key data, and other leaves
+        pass through.
       copy: make every result writable. Without it, one may be a read-only view.
 
     Returns:
@@ -124,6 +149,10 @@ def to_numpy(tree: Any, *, copy: bool = False) -> Any:
 
     Raises:
       TransferError: for a tracer, a deleted array, or one that other processes hold part of.
+
+    Example:
+      >>> jplace.to_numpy({"x": jplace.put(np.arange(3), "gpu:0"), "name": "batch"})
+      {'name': 'batch', 'x': array([0, 1, 2], dtype=int32)}
     """
     with thread_state.eagerly():
         checked = check_for_numpy(tree).snapshot()
@@ -141,9 +170,23 @@ def to_numpy(tree: Any, *, copy: bool = False) -> Any:
 
 
 def place_outputs(fn: Callable[_P, Any], target: TargetLike) -> Callable[_P, Any]:
-    """Wraps `fn` so that its results are `put` to `target`, which is any that `put` takes.
+    """Wraps a function so that its results are `put` to a target. Wrapping does not start JAX.
 
-    Wrapping does not start JAX, and a `PartitionSpec` means the mesh that is current at each call.
+    Args:
+      fn: any function.
+      target: any that `put` takes. A `PartitionSpec` means the mesh that is current at each call.
+
+    Returns:
+      A function with `fn`'s arguments. A call raises what `fn` or `put` raises.
+
+    Raises:
+      PlaceError: if a place in `target` is misspelled.
+      TypeError: if `fn` is not callable.
+
+    Example:
+      >>> ones_on_the_host = jplace.place_outputs(jnp.ones, "cpu")
+      >>> jplace.place_of(ones_on_the_host(3))
+      Place(cpu)
     """
     require_callable(fn)
     check_spelling(target)

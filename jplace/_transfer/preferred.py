@@ -16,7 +16,14 @@ _T = TypeVar("_T")
 
 
 class MemoryType(enum.Enum):
-    """What a `PreferredMemory` asks for."""
+    """What a `PreferredMemory` asks for.
+
+    Attributes:
+      GPU: that GPU, else its pinned memory, else the CPU.
+      CPU: that CPU device, else the first.
+      PINNED: that GPU's pinned memory, else the CPU.
+      DEFAULT: JAX arrays stay where they are, and the rest go to the current mesh or place.
+    """
 
     GPU = 0
     CPU = 1
@@ -35,9 +42,22 @@ _FROM_PLACE = {
 class PreferredMemory:
     """A target that falls back, with a `FallbackWarning`, where a place would raise.
 
-    `GPU` tries that GPU, its pinned memory, then the CPU. `PINNED` tries the last two. `DEFAULT`
-    leaves JAX arrays where they are and sends the rest to the current place. A step is skipped
-    when it is absent, over its limit or out of memory, and a tree lands whole in one place.
+    A step is skipped when it is absent, over its limit or out of memory, and a tree goes whole to
+    one place.
+
+    Attributes:
+      memory_type: a `MemoryType`, or its name. `GPU` tries that GPU, its pinned memory, then the
+        CPU. `PINNED` tries the last two. `DEFAULT` leaves JAX arrays where they are, and sends the
+        rest to the current mesh or place.
+      device_id: which GPU or CPU device.
+
+    Raises:
+      PlaceError: if either is invalid.
+
+    Example:
+      >>> wish = jplace.PreferredMemory(jplace.MemoryType.GPU, 0)
+      >>> jplace.place_of(jplace.put(np.ones(4), wish))
+      Place(gpu:0)
     """
 
     memory_type: MemoryType = MemoryType.DEFAULT
@@ -58,7 +78,17 @@ class PreferredMemory:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads "default", or a GPU, pinned or CPU place in any spelling that `Place` takes."""
+        """Reads a wish from text, such as a flag's value. It does not start JAX.
+
+        Args:
+          text: "default", or a GPU, pinned or CPU place in any spelling that `Place` takes.
+
+        Returns:
+          The wish for that memory.
+
+        Raises:
+          PlaceError: for any other text.
+        """
         if isinstance(text, str) and text.strip().lower() == "default":
             return cls()
         try:
@@ -76,7 +106,18 @@ class PreferredMemory:
         return PreferredMemory, (self.memory_type.name, self.device_id)  # The stored form.
 
     def resolve(self, nbytes: Size = 0) -> Place:
-        """The place that `nbytes` would go to now. Allocates nothing, and does not warn."""
+        """Says where data would go now. It allocates nothing, and does not warn.
+
+        Args:
+          nbytes: the data's size, in bytes or as in "1GiB".
+
+        Returns:
+          The first place that is present and has room.
+
+        Raises:
+          OutOfMemoryError: if a limit refuses even the last place.
+          SettingsError: if `nbytes` is no size.
+        """
         size = parse_size(nbytes, "nbytes", allow_zero=True)
 
         def attempt(place: Place, last: bool) -> Place:

@@ -181,8 +181,12 @@ def snapshot(arrays: Sequence[tuple[Any, np.dtype]], *, pin: bool = False) -> li
 
 
 def empty_cache() -> int:
-    """Frees jplace's idle staging buffers in host memory, pinned ones too, and returns their bytes.
+    """Frees jplace's idle staging buffers in host memory, pinned ones too.
 
-    XLA's pools never shrink; to leave room for others, set the fraction.
+    It frees nothing on a device: XLA's pools never shrink. To leave room for others, set
+    `fraction_of_gpu_memory_to_use`.
+
+    Returns:
+      The bytes that it freed.
     """
     return _pageable.free_idle(math.inf) + _pinned.free_idle(math.inf)
