@@ -25,6 +25,9 @@ class ProgramHolder(MemoryHolder):
     """The buffers of one line, or of one argument, that are alive at a program's peak.
 
     Attributes:
+      place, nbytes, count: where they are, their size in all, and how many there are.
+      shape, dtype: those of the largest.
+      file, line, function: where they are computed. None for an argument, or where it is unknown.
       kind: "temporary", "result", "argument" or "unattributed".
       phase: "forward" or "backward". None for what is in neither pass, as an optimizer's update.
         A program that takes no gradient is all "forward".
