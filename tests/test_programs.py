@@ -189,10 +189,21 @@ def test_the_code_in_the_docs_runs(page, tmp_path):
     assert [line for line in printed if line in expected] == expected
 
 
+def anchors(page):
+    """As GitHub makes them from headings."""
+    text = re.sub(r"\]\([^)]*\)", "", page.read_text())
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_in_the_docs_lead_somewhere():
+    broken = []
     for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert not broken
 
 
 def test_the_settings_page_lists_every_setting():
