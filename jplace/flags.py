@@ -26,7 +26,31 @@ def DEFINE_place(
     flag_values: _flags.FlagValues = _flags.FLAGS,
     **kwargs: Any,
 ) -> _flags.FlagHolder[Any]:
-    """Defines a flag whose value is a `Place`. Parsing it does not start JAX."""
+    """Defines an absl flag whose value is a `Place`. Parsing it does not start JAX.
+
+    Args:
+      name: the flag's name, without dashes.
+      default: a `Place`, a text such as "gpu:1", or None.
+      help: the flag's text in `--help`.
+      flag_values: the absl `FlagValues` to define it in.
+      **kwargs: as for absl's `flags.DEFINE`, such as `short_name` or `required`.
+
+    Returns:
+      absl's `FlagHolder`. Once flags are parsed, its `value` is a `Place` or None.
+
+    Raises:
+      absl.flags.IllegalFlagValueError: `default` is no place. Parsing a bad value raises it too.
+      absl.flags.DuplicateFlagError: there is a flag of that name already.
+
+    Example:
+      >>> import jplace.flags
+      >>> from absl import flags
+      >>> values = flags.FlagValues()
+      >>> place = jplace.flags.DEFINE_place("place", "cpu", "Where to compute.", values)
+      >>> _ = values(["program", "--place=cuda:1"])
+      >>> print(place.value)
+      gpu:1
+    """
     return _define(Parser(Place), name, default, help, flag_values, kwargs)
 
 
@@ -37,7 +61,31 @@ def DEFINE_preferred_memory(
     flag_values: _flags.FlagValues = _flags.FLAGS,
     **kwargs: Any,
 ) -> _flags.FlagHolder[Any]:
-    """Defines a flag whose value is a `PreferredMemory`: gpu:N, pinned, cpu or default."""
+    """Defines an absl flag whose value is a `PreferredMemory`: gpu:N, pinned, cpu or default.
+
+    Args:
+      name: the flag's name, without dashes.
+      default: a `PreferredMemory`, one of those texts, or None.
+      help: the flag's text in `--help`.
+      flag_values: the absl `FlagValues` to define it in.
+      **kwargs: as for absl's `flags.DEFINE`, such as `short_name` or `required`.
+
+    Returns:
+      absl's `FlagHolder`. Once flags are parsed, its `value` is a `PreferredMemory` or None.
+
+    Raises:
+      absl.flags.IllegalFlagValueError: `default` is no memory. Parsing a bad value raises it too.
+      absl.flags.DuplicateFlagError: there is a flag of that name already.
+
+    Example:
+      >>> import jplace.flags
+      >>> from absl import flags
+      >>> values = flags.FlagValues()
+      >>> memory = jplace.flags.DEFINE_preferred_memory("memory", "gpu", "For weights.", values)
+      >>> _ = values(["program", "--memory=pinned"])
+      >>> print(memory.value)
+      gpu_pinned
+    """
     parser = Parser(lambda x: x if isinstance(x, PreferredMemory) else PreferredMemory.parse(x))
     return _define(parser, name, default, help, flag_values, kwargs)
 

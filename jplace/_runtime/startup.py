@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +19,9 @@ PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 UNIFIED = "TF_FORCE_UNIFIED_MEMORY"
 VISIBLE_GPUS = "jax_cuda_visible_devices"
 CLIENT_OPTIONS = "jax_pjrt_client_create_options"
+PRECISION = "JAX_DEFAULT_MATMUL_PRECISION"
+CPU_DEVICES = "JAX_NUM_CPU_DEVICES"
+PLATFORMS = "JAX_PLATFORMS"
 
 DEFAULT_FRACTION = 0.75
 DEFAULT_PINNED_LIMIT = 64 << 30
@@ -36,6 +39,7 @@ _variables: dict[str, str | None] = {}  # What jplace wrote; None stands for rem
 _users_variables: dict[str, str | None] = {}
 _options: dict[str, Any] = {}
 _users_options: dict[str, Any] = {}
+_exported: dict[str, tuple[str, str | None]] = {}  # For children: jplace's text, and the user's.
 _environment = dict(os.environ)  # At JAX's start, or else at the last look before it.
 _saw_start = False
 
@@ -65,6 +69,31 @@ def override(variables: Mapping[str, str | None], options: Mapping[str, Any]) ->
     _at_start()  # Should JAX start unseen, this is the last look.
 
 
+def export(variables: Mapping[str, str]) -> dict[str, tuple[str, str | None]]:
+    """Makes these jplace's only `JAX_*` variables, which JAX has read here but children have not.
+
+    Returns what a child's `take_back` needs.
+    """
+    for name, (text, users) in list(_exported.items()):
+        if variables.get(name) != text:
+            del _exported[name]
+            if os.environ.get(name) == text:  # Anything else is a later choice of the user's.
+                _write(name, users)
+    for name in variables.keys() - _exported.keys():
+        _exported[name] = variables[name], os.environ.get(name)
+        _write(name, variables[name])
+    return dict(_exported)
+
+
+def take_back(exported: Mapping[str, Sequence[Any]]) -> None:
+    """Undoes a parent's `export`, so that its values do not pass for the user's here."""
+    for name, (text, users) in exported.items():
+        if os.environ.get(name) == text and (name == PRECISION or not backends.started()):
+            _write(name, users)
+            if str(option(name.lower())) == text:
+                jax.config.update(name.lower(), int(users or -1) if name == CPU_DEVICES else users)
+
+
 def our_option(name: str) -> Any:
     """The value that jplace has given the option; None if it has given none."""
     return _options.get(name)
@@ -76,9 +105,11 @@ def users_option(name: str) -> Any:
     return _users_options[name] if ours else option(name)
 
 
-def outranks(name: str) -> bool:
-    """Whether a jplace setting decides what this variable would."""
-    return name in _variables or name.lower() in _options
+def outranks(name: str, text: str | None) -> bool:
+    """Whether a jplace setting decides what this variable would, and not as `text` does."""
+    if name in _variables:
+        return text != _variables[name]
+    return text != _exported[name][0] if name in _exported else name.lower() in _options
 
 
 def _write(name: str, text: str | None) -> None:
@@ -121,14 +152,14 @@ def note_start() -> None:
         _environment, _saw_start = dict(os.environ), True
 
 
-def overwritten() -> list[str]:
+def overwritten(*, but: Collection[str] = ()) -> list[str]:
     """A sentence for each of jplace's variables and options that other code has since changed."""
     now = {name: os.environ.get(name) for name in _variables} | {n: option(n) for n in _options}
     return [
         f"{name} was set to {now[name]!r} after jplace had applied its settings, so XLA may not "
         "have followed them. Remove that assignment, or the jplace setting."
         for name, value in (_variables | _options).items()
-        if now[name] != value
+        if now[name] != value and name not in but
     ]
 
 

@@ -7,7 +7,9 @@ from absl import flags
 
 from jplace._errors import JplaceError, SettingsError
 from jplace._settings.state import Rank, Setting, update
-from jplace._settings.table import TABLE, parse_switch
+from jplace._settings.table import FRACTION, TABLE, parse_switch
+
+_MODULE = "jplace.flags"
 
 
 class Parser(flags.ArgumentParser):  # type: ignore[type-arg]
@@ -21,10 +23,15 @@ class Parser(flags.ArgumentParser):  # type: ignore[type-arg]
 
 
 class SettingFlags:
-    """Defines `--jplace_NAME` for every setting, and `--NAME` for those in `bare`."""
+    """Defines `--jplace_NAME` for every setting, and `--NAME` for those in `bare`.
+
+    Where they are defined already, as after a reload, they stay, with the values that they have.
+    """
 
     def __init__(self, flag_values: flags.FlagValues, bare: Collection[str]) -> None:
         self._flags: list[tuple[str, flags.Flag[Any]]] = []
+        if flag_values.find_module_defining_flag(f"jplace_{FRACTION}") == _MODULE:
+            return
         for name in TABLE:
             self._define(flag_values, name, f"jplace_{name}")
             if name in bare and name not in flag_values:
@@ -44,7 +51,7 @@ class SettingFlags:
             boolean=spec.parse is parse_switch,
             allow_override=flag_name == name,  # A program's own flag of that name wins.
         )
-        flags.DEFINE_flag(flag, flag_values, module_name="jplace.flags")
+        flags.DEFINE_flag(flag, flag_values, module_name=_MODULE)
         self._flags.append((name, flag))
 
     def _apply(self, _: object) -> bool:

@@ -15,6 +15,8 @@ from jplace._sizes import GIB, parse_count, parse_size
 FRACTION = "fraction_of_gpu_memory_to_use"
 GPU_LIMIT = "gpu_memory_limit"
 UNIFIED = "unified_memory"
+TF32 = ("allow_tf32_cublas", "allow_tf32_cudnn")
+PADDLE_VARIABLE = "PADDLE_FRACTION_GPU_MEMORY_TO_USE"
 
 MAX_FRACTION = 20  # Anything more is a percentage.
 MAX_VIRTUAL_GPUS = 256  # Each device costs XLA a few threads.
