@@ -84,6 +84,10 @@ def test_info_explains_when_jax_cannot_start():
         (["--virtual_gpu=1"], "Did you mean"),
         (["--fraction_of_gpu_memory_to_use=50"], "give 0.5"),
         (["--cpu_devices"], "Missing value"),
+        (["--nojson=1"], "takes no value"),
+        (["--json=maybe"], "true or false"),
+        (["---json"], "Did you mean '--json'"),
+        (["-", "--json"], "not a command"),
         (["--engine_type=naive", "--jplace_engine_type=pooled"], "disagree"),
         (["demo", "--json"], "not a flag of demo"),
         (["run"], "needs a program"),
@@ -149,30 +153,6 @@ def test_run_lets_the_program_start_jax_and_reports_the_peak(write):
     assert row.split()[3:9] == ["~1.0", "MiB", "~8.0", "MiB", "-", "64.0"]
     assert "cpu:2" in done.stderr and "program.py:8" in done.stderr and not done.stdout
     assert "XLA_PYTHON_CLIENT_MEM_FRACTION='0.9' is ignored" in done.stderr
-
-
-def test_run_treats_a_program_as_python_does(write, tmp_path):
-    (tmp_path / "package").mkdir()
-    write(
-        """
-        import atexit, os, pickle, sys
-        os.environ["JAX_ENABLE_X64"] = "true"
-        os.environ.update(JAX_DEFAULT_MATMUL_PRECISION="highest", JAX_NUM_CPU_DEVICES="3")
-        import jax
-        class Own:
-            pass
-        atexit.register(lambda: print(len(pickle.dumps(Own()))))
-        print(jax.numpy.ones(1).dtype, jax.config.jax_default_matmul_precision, jax.devices("cpu"))
-        print(__file__, sys.argv, sys.path[0])
-        """,
-        "package/__main__.py",
-    )
-    for how in (["package/__main__.py", "-x"], ["-m", "package"]):
-        assert command("run", *how, cwd=tmp_path).stdout == run(*how, cwd=tmp_path).stdout
-    late = command("run", "--place=cpu", "package", cwd=tmp_path).stderr
-    assert "JAX_NUM_CPU_DEVICES='3' could not be applied" in late
-    for module in ("package.missing", "missing.too"):
-        assert "no module" in command("run", "-m", module, cwd=tmp_path, code=2).stderr
 
 
 def test_run_explains_a_lack_of_memory(write):

@@ -8,7 +8,7 @@ from typing import Any
 from absl import flags
 
 from jplace import __version__
-from jplace._cli import bench, demo, info, run, usage
+from jplace._cli import bench, demo, flag_words, info, output, run, usage
 from jplace._cli.usage import UsageError
 from jplace._errors import JplaceError, PlaceError, SettingsError, suggestion
 from jplace._settings.absl_flags import SettingFlags
@@ -25,7 +25,7 @@ usage: jplace [info] [--json]          places, memory, settings, and why a GPU i
        jplace bench [--json]           each direction's speed, beside jax.device_put
        jplace --version
 
-Every command takes the settings, as --NAME or --jplace_NAME:
+Every command takes the settings, as --NAME or --jplace_NAME, or one a line in --flagfile=PATH:
 """
 _COMMAND_FLAGS = {"info": ["json"], "run": ["place", "report"], "demo": [], "bench": ["json"]}
 
@@ -35,26 +35,31 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         values = _define_flags()
         command, program = _parse(values, list(sys.argv[1:] if argv is None else argv))
-        if values.help:
-            settings = (f"  --{name:<31}{spec.help}" for name, spec in TABLE.items())
-            print(_HELP + "\n".join(settings))
-            return 0
-        if values.version:
-            print(f"jplace {__version__}")
-            return 0
-        if command == "info":
-            return info.main(as_json=values.json)
-        if command == "bench":
-            return bench.main(as_json=values.json)
-        if command == "demo":
-            return demo.main()
+        if command != "run" or values.help or values.version:
+            return output.finish(_print_only(command, values))
         start = run.prepare(program, values.place)
+    except BrokenPipeError:
+        return output.finish(output.CLOSED_PIPE)
     except (UsageError, flags.Error, PlaceError, SettingsError) as error:
-        return usage.report(error)
+        return output.finish(usage.report(error))
     except JplaceError as error:
-        usage.report(error)
-        return 1
+        output.tell(error)
+        return output.finish(1)
     return run.main(start, report=values.report)  # The program's own errors are not ours to tidy.
+
+
+def _print_only(command: str, values: Any) -> int:
+    """Every command but `run`."""
+    if values.help:
+        settings = (f"  --{name:<31}{spec.help}" for name, spec in TABLE.items())
+        print(_HELP + "\n".join(settings))
+        return 0
+    if values.version:
+        print(f"jplace {__version__}")
+        return 0
+    if command == "info":
+        return info.main(as_json=values.json)
+    return bench.main(as_json=values.json) if command == "bench" else demo.main()
 
 
 def _define_flags() -> Any:
@@ -71,22 +76,18 @@ def _parse(values: Any, words: list[str]) -> tuple[str, list[str]]:
     """Parses our flags, which end at a script or `-m`. Returns the command and the rest."""
     command, ours = None, []
     while words and not words[0].startswith("-m"):
-        word = words.pop(0)
-        if word == "--":
+        if words[0] == "--":
+            del words[0]
             break
-        if word.startswith("-"):
-            ours.append(word)
-            name = word.lstrip("-")
-            if name in values and not values[name].boolean and words:  # --flag value
-                ours.append(words.pop(0))
+        if words[0].startswith("-") and words[0] != "-":
+            ours.append(flag_words.take(values, words))
         elif command is None:
-            command = word.strip().lower()
+            command = words.pop(0).strip().lower()
         else:
-            words.insert(0, word)
             break
     command = command or "info"
     if command == "help":
-        command, ours = "info", ["--help"]
+        command, ours = "info", [flag_words.Given("help", None)]
     if command not in _COMMAND_FLAGS:
         raise UsageError(
             f"{command!r} is not a command.{suggestion(command, _COMMAND_FLAGS)} "
@@ -94,7 +95,7 @@ def _parse(values: Any, words: list[str]) -> tuple[str, list[str]]:
         )
     if words and command != "run":
         raise UsageError(f"{command} takes no argument, got {words[0]!r}. See jplace --help.")
-    values(["jplace", *ours])
+    values(["jplace", *flag_words.checked(values, ours)])
     for name in ("json", "place", "report"):
         if values[name].present and name not in _COMMAND_FLAGS[command]:
             raise UsageError(f"--{name} is not a flag of {command}. See jplace --help.")

@@ -3,13 +3,15 @@
 import os
 import sys
 
+from jplace._cli import output
+
 
 class UsageError(Exception):
     """The command line is wrong."""
 
 
 def report(error: BaseException) -> int:
-    print(f"jplace: {error}", file=sys.stderr)
+    output.tell(error)
     return 2
 
 
