@@ -1,1 +1,1 @@
-"""Speed beside a peer, measured in one run. `python -m benchmarks` runs them all."""
+"""Speed beside a peer, measured in one run. `python -m benchmarks --all` runs them all."""

@@ -4,7 +4,6 @@ PyTorch's copies between pinned memory and the GPU stand for that limit.
 """
 
 import functools
-import importlib.util
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,18 +12,19 @@ import jax
 import numpy as np
 
 import jplace
-from benchmarks.pairs import interleave, report, seconds_of, use_gpu
+from benchmarks.pairs import interleave, is_installed, report, seconds_of, skip, use_gpu
 from benchmarks.transfers import data
 
 NBYTES = 256 << 20
 
 
 def torch_copies() -> dict[str, Callable[[], float]]:
-    if "--gpu" not in sys.argv or not importlib.util.find_spec("torch"):
+    if "--gpu" not in sys.argv or not is_installed("torch", "the rows beside PyTorch"):
         return {}
     import torch
 
     if not torch.cuda.is_available():
+        skip("the rows beside PyTorch", "this PyTorch cannot use the GPU")
         return {}
     host = torch.ones(NBYTES // 4).pin_memory()
     device = host.cuda()
@@ -39,7 +39,6 @@ def torch_copies() -> dict[str, Callable[[], float]]:
 
 def main() -> None:
     gpu, pinned = jplace.Place(use_gpu()), jplace.GPUPinnedPlace()
-    kind = jplace.memory_report(gpu, top=0).places[0].device_kind
     array, limits = data(NBYTES // 4), torch_copies()
 
     def timed(call: Callable[[Any], Any], source: jplace.Place | None) -> float:
@@ -54,15 +53,15 @@ def main() -> None:
         gets = functools.partial(jplace.to_numpy, copy=True), lambda x: np.array(jax.device_get(x))
 
     for name, source, calls, peer, way in (
-        ("NumPy to GPU", None, puts(gpu), "device_put", "up"),
-        ("pinned to GPU", pinned, puts(gpu), "device_put", "up"),
-        ("GPU to pinned", gpu, puts(pinned), "device_put", "down"),
-        ("GPU to NumPy", gpu, gets, "device_get", "down"),
+        ("NumPy to the device", None, puts(gpu), "device_put", "up"),
+        ("pinned to the device", pinned, puts(gpu), "device_put", "up"),
+        ("the device to pinned", gpu, puts(pinned), "device_put", "down"),
+        ("the device to NumPy", gpu, gets, "device_get", "down"),
     ):
         sides = [functools.partial(timed, call, source) for call in calls]
         a, b, *c = interleave(*sides, *([limits[way]] if limits else []), rounds=9, self_timed=True)
-        work = f"{name}, {NBYTES >> 20} MiB ({kind})"
-        report(work, a, peer, b)
+        work = f"{name}, {NBYTES >> 20} MiB, results dropped"
+        report(work, a, f"`{peer}`", b)
         if c:
             report(work, a, "PyTorch's pinned copy", c[0], at_least=0.9)
 

@@ -6,12 +6,10 @@ The file is Hugging Face's if that is in the local cache, and else one with the 
 import contextlib
 import ctypes
 import functools
-import importlib.util
 import multiprocessing
-import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -23,18 +21,29 @@ import safetensors.numpy
 
 import jplace
 from benchmarks.gpt2_by_hand import seeded_weights
-from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gpu
+from benchmarks.pairs import (
+    interleave,
+    is_installed,
+    report,
+    report_size,
+    seconds_of,
+    skip,
+    use_gpu,
+)
 from examples import gpt2
 from tests.cuda_standin import controls
 
+OURS, NARROWED = "`put`", "`put` with `dtype=jnp.bfloat16`"
+FLAX = "`safetensors.flax.load_file`"
 LOADERS: dict[str, Callable[[str], Any]] = {
-    "jplace": lambda path: jplace.put(jplace.open_safetensors(path), "gpu:0"),
-    "jplace, as bfloat16": lambda path: jplace.put(
-        jplace.open_safetensors(path), "gpu:0", dtype="bfloat16"
-    ),
-    "safetensors.flax.load_file": safetensors.flax.load_file,
-    "safetensors.numpy.load_file and device_put": lambda path: jax.device_put(
+    OURS: lambda path: jplace.put(jplace.open_safetensors(path), "gpu:0"),
+    NARROWED: lambda path: jplace.put(jplace.open_safetensors(path), "gpu:0", dtype="bfloat16"),
+    FLAX: safetensors.flax.load_file,
+    "`safetensors.numpy.load_file` and `device_put`": lambda path: jax.device_put(
         safetensors.numpy.load_file(path)
+    ),
+    "`device_put` of the mapped arrays": lambda path: jax.device_put(
+        dict(jplace.open_safetensors(path))
     ),
 }
 
@@ -45,7 +54,8 @@ def checkpoint(folder: Path) -> str:
 
         if isinstance(path := try_to_load_from_cache(gpt2.REPOSITORY, "model.safetensors"), str):
             return path
-    print("GPT-2 is not in the cache, so the values are seeded ones.", file=sys.stderr)
+    fetch = f"hf download {gpt2.REPOSITORY} model.safetensors"
+    skip("GPT-2's real file, for a seeded one", f"it is not in the cache (`{fetch}`)")
     safetensors.numpy.save_file(seeded_weights(), path := str(folder / "model.safetensors"))
     return path
 
@@ -59,33 +69,30 @@ def seconds_to_load(load: Callable[[], Any]) -> float:
 
 
 def speed(path: str, folder: Path) -> None:
-    loads = {
-        name: functools.partial(load, path) for name, load in LOADERS.items() if "," not in name
+    loads: dict[str, Callable[[], Any]] = {
+        name: functools.partial(load, path) for name, load in LOADERS.items() if name != NARROWED
     }
-    if importlib.util.find_spec("orbax"):
+    if is_installed("orbax", "the rows beside Orbax"):
         import orbax.checkpoint as ocp
 
-        weights = loads["jplace"]()
-        with ocp.StandardCheckpointer() as saver:
-            saver.save(folder / "orbax", weights)
+        weights = loads[OURS]()
+        orbax = ocp.StandardCheckpointer()
+        orbax.save(folder / "orbax", weights)
+        orbax.wait_until_finished()
         wanted = jax.tree.map(ocp.utils.to_shape_dtype_struct, weights)
         del weights
-        loads["Orbax's restore"] = lambda: ocp.StandardCheckpointer().restore(
-            folder / "orbax", wanted
-        )
-    else:
-        print("Orbax is not installed, so it is left out.", file=sys.stderr)
+        loads["Orbax's restore"] = lambda: orbax.restore(folder / "orbax", wanted)
     sides = {name: functools.partial(seconds_to_load, load) for name, load in loads.items()}
-    compare("GPT-2 from its file", sides)
+    compare("GPT-2 from the page cache", sides)
     if controls.ACTIVE:  # Whose bus is a copy on the same cores.
         with controls.timing(skip_copies=True):
-            compare("the same, the host's share", sides)
+            compare("the same, the host's share only", sides)
 
 
-def compare(work: str, sides: dict[str, Callable[[], float]]) -> None:
+def compare(work: str, sides: Mapping[str, Callable[[], float]]) -> None:
     ours, *theirs = interleave(*sides.values(), rounds=12, self_timed=True)
     for peer, times in zip(list(sides)[1:], theirs, strict=True):
-        target = 2.5 if peer == "safetensors.flax.load_file" else None
+        target = 2.5 if peer == FLAX else None
         report(work, ours, peer, times, at_least=target)
 
 
@@ -98,7 +105,7 @@ def heap_bytes() -> int:
     query = ctypes.CDLL(None).mallinfo2
     query.restype = _MallocInfo
     info = query()
-    return info.field4 + info.field7  # In mapped blocks, and in arenas.
+    return int(info.field4 + info.field7)  # In mapped blocks, and in arenas.
 
 
 def anonymous_bytes() -> int:
@@ -136,9 +143,9 @@ def main() -> None:
         for name in LOADERS:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 extra = fresh.submit(extra_bytes, name, path).result()
-            target = 0.1 if name.startswith("jplace") else None
-            work = f"host memory beyond the result, {name}"
-            report_size(work, extra, "the model", Path(path).stat().st_size, target)
+            target = 0.1 if name in (OURS, NARROWED) else None
+            work = f"extra host memory, {name}"
+            report_size(work, extra, "the file", Path(path).stat().st_size, target)
         start()
         speed(path, Path(folder))
 

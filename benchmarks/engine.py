@@ -1,13 +1,11 @@
 """The default engine's cost for each empty operation, beside a thread pool and Dask."""
 
 import functools
-import importlib.util
 import random
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jplace
-from benchmarks.pairs import interleave, report
+from benchmarks.pairs import interleave, is_installed, report
 
 COUNT = 10_000
 Workload = list[tuple[int, list[int]]]
@@ -60,22 +58,22 @@ def on_dask(jobs: Workload) -> None:
 def main() -> None:
     partial = functools.partial
     a, b = interleave(partial(chain, COUNT), partial(thread_pool, COUNT), rounds=21)
-    report("a chain of writes to one var", a, "ThreadPoolExecutor(1)", b, at_least=1, per=COUNT)
+    work = "an empty task, in a chain of 10,000 writes to one var"
+    report(work, a, "`ThreadPoolExecutor(1)`", b, at_least=1, per=COUNT)
 
     jobs, more_jobs = random_workload(COUNT), random_workload(10 * COUNT)
-    if importlib.util.find_spec("dask"):
+    if is_installed("dask", "the row beside Dask"):
         a, b = interleave(partial(on_engine, jobs), partial(on_dask, jobs), rounds=5)
-        report("MXNet's random workload", a, "dask.threaded.get", b, at_least=6, per=COUNT)
-    else:
-        print("Dask is not installed, so it is left out.", file=sys.stderr)
+        work = "an empty task, among 10,000 of MXNet's random workload"
+        report(work, a, "`dask.threaded.get`", b, at_least=6, per=COUNT)
 
     for name, few, many in (
-        ("chain", partial(chain, COUNT), partial(chain, 10 * COUNT)),
-        ("random workload", partial(on_engine, jobs), partial(on_engine, more_jobs)),
+        ("in a chain of 100,000", partial(chain, COUNT), partial(chain, 10 * COUNT)),
+        ("among 100,000 random ones", partial(on_engine, jobs), partial(on_engine, more_jobs)),
     ):
         a, b = interleave(many, few, rounds=7)
         each = [seconds / 10 for seconds in a]
-        report(f"{name}, 100,000 operations", each, "one of 10,000", b, at_most=1.3, per=COUNT)
+        report(f"an empty task, {name}", each, "one of 10,000", b, at_most=1.3, per=COUNT)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The same GPT-2 in PyTorch, under Accelerate's offload and resident."""
 
 import functools
+import sys
 import tempfile
 
 import accelerate
@@ -9,7 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.pairs import interleave, report
+from benchmarks.gpt2_by_hand import seeded_weights
+from benchmarks.pairs import interleave, report, skip
+from benchmarks.streaming import TOKENS
 from examples import gpt2
 
 
@@ -72,10 +75,11 @@ def compare(weights: gpt2.Weights, tokens: np.ndarray, device: str) -> None:
             calls = (functools.partial(forward, model, count) for model in models.values())
             resident, *others = interleave(*calls, rounds=9)
             for name, seconds in zip(list(models)[1:], others, strict=True):
-                report(
-                    f"Accelerate's {name}, {work}",
-                    seconds,
-                    "resident PyTorch",
-                    resident,
-                    is_cost=True,
-                )
+                report(f"`{name}`, {work}", seconds, "resident PyTorch", resident, is_cost=True)
+
+
+if __name__ == "__main__":
+    if "--gpu" in sys.argv and not torch.cuda.is_available():
+        skip("Accelerate", "this PyTorch cannot use the GPU")
+    else:
+        compare(seeded_weights(), TOKENS[:256], "cuda" if "--gpu" in sys.argv else "cpu")

@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.double_buffered import double_buffered
 from examples import gpt2
 
 # The 147 MiB embedding is cut by rows into pieces of about one layer's size.
 PIECES = 6
 ROWS = -(-gpt2.VOCABULARY // PIECES)
+LOOP = "a hand-cut, double-buffered `device_put` loop"
 
 
 def seeded_weights() -> dict[str, np.ndarray]:
@@ -83,3 +85,15 @@ def next_logits(
             logits.append(_score(weights, x))
         after_step(logits[-1] if logits else x)
     return jnp.concatenate(logits)
+
+
+def streamed(
+    sharding: jax.sharding.Sharding, pinned: dict[str, Any], tokens: np.ndarray, position: int
+) -> jax.Array:
+    """It waits after each piece, or its queued work would hold the whole model."""
+    return next_logits(
+        lambda names: double_buffered([pinned[name] for name in names], sharding),
+        tokens,
+        position,
+        after_step=jax.block_until_ready,
+    )

@@ -1,7 +1,6 @@
 """What it costs to look inside a program, and how many compilations find a batch size."""
 
 import functools
-import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,16 @@ import jax
 import jax.numpy as jnp
 
 import jplace
-from benchmarks.pairs import interleave, report, report_size, seconds_of, use_gpu
+from benchmarks.pairs import (
+    interleave,
+    is_installed,
+    report,
+    report_count,
+    report_size,
+    seconds_of,
+    use_gpu,
+)
+from tests.cuda_standin import controls
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import gpt2
@@ -43,24 +51,28 @@ def training_step(layers: int) -> tuple[Any, Any]:
 
 def holders() -> None:
     """JAX has cached the compilation by the second estimate, which thus times all the rest."""
-    steps = {layers: training_step(layers) for layers in (12, 3)}
+    sizes = (12,) if controls.ACTIVE else (12, 3)  # The stand-in is slow to compile.
+    steps = {layers: training_step(layers) for layers in sizes}
     calls, compiled, compile_s = {}, {}, {}
     for layers, (step, arguments) in steps.items():
         lowered = step.lower(*arguments(4))
         compile_s[layers] = seconds_of(lowered.compile)
         compiled[layers] = lowered.compile()
         calls[layers] = functools.partial(jplace.estimate_memory, step, *arguments(4))
-    whole, quarter = interleave(*calls.values(), rounds=15)
+    whole, *quarter = interleave(*calls.values(), rounds=15)
     peer = [compile_s[12]] * len(whole)
-    report("the holders of a GPT-2 training step", whole, "compiling it", peer, at_most=0.5)
-    counts = {layers: each.as_text().count(" = ") for layers, each in compiled.items()}
-    a, b = [each / counts[12] for each in whole], [each / counts[3] for each in quarter]
-    report(f"an instruction among {counts[12]}", a, f"one among {counts[3]}", b, at_most=1.3)
+    report("finding the holders", whole, "compiling the step", peer, at_most=0.5)
+    if quarter:
+        counts = {layers: each.as_text().count(" = ") for layers, each in compiled.items()}
+        a, b = [each / counts[12] for each in whole], [each / counts[3] for each in quarter[0]]
+        work, fewer = f"an instruction among {counts[12]:,}", f"one among {counts[3]:,}"
+        report(work, a, f"{fewer} (three layers)", b, at_most=1.3)
 
     estimate, xla = calls[12](), compiled[12].memory_analysis()
     temporaries = [each for each in estimate.holders if each.kind == "temporary"]
     unnamed = sum(each.nbytes for each in temporaries if each.line is None)
-    report_size("temporaries with no line", unnamed, "all", sum(h.nbytes for h in temporaries), 0.1)
+    total = sum(each.nbytes for each in temporaries)
+    report_size("temporaries at the peak that have no line", unnamed, "all temporaries", total, 0.1)
     peak = sum(each.nbytes for each in estimate.holders if each.kind != "unattributed")
     report_size("the holders' peak", peak, "XLA's total", estimate.total_bytes)
     if jax.default_backend() == "gpu":  # The CPU client's leaves the temporaries out.
@@ -70,12 +82,17 @@ def holders() -> None:
 def batch_size(place: str) -> None:
     step, arguments = training_step(1)
     tried: list[int] = []
+
+    def counted(n: int) -> Any:
+        tried.append(n)
+        return arguments(n)
+
     with jplace.memory_limit(place, "3GiB"):
-        jplace.find_batch_size(step, lambda n: tried.append(n) or arguments(n), place=place)
-    report_size("find_batch_size's compilations of a GPT-2 step", len(tried), "one", 1, 8)
+        jplace.find_batch_size(step, counted, place=place)
+    report_count("compilations of `find_batch_size`, with one layer and 3 GiB", len(tried), 8)
 
 
-if __name__ == "__main__" and importlib.util.find_spec("optax"):
+if __name__ == "__main__" and is_installed("optax", "every row"):
     gpu = use_gpu()
     holders()
     batch_size(gpu)

@@ -21,16 +21,32 @@ def over_new_arrays(call: Any, count: int, place: str, *, repeat: bool = False) 
     return seconds
 
 
+def addresses(place: str) -> None:
+    """What counting aliases once needs of JAX, by the private name that a report uses."""
+    for array in jax.live_arrays(jplace.Place(place).device.client):
+        for shard in array._arrays:
+            shard.unsafe_buffer_pointer()
+
+
 def reports(place: str) -> None:
-    sides = jplace.memory_report, jax.profiler.device_memory_profile
-    for name, repeat in (("first", False), ("repeated", True)):
-        calls = [functools.partial(over_new_arrays, f, 10_000, place, repeat=repeat) for f in sides]
-        a, b = interleave(*calls, rounds=11, self_timed=True)
-        report(f"a {name} report of 10,000 arrays", a, "device_memory_profile", b, at_most=5)
-    calls = [functools.partial(over_new_arrays, sides[0], n, place) for n in (100_000, 10_000)]
+    ours, profile = jplace.memory_report, jax.profiler.device_memory_profile
+    peer = "`device_memory_profile()`"
+
+    def timed(*calls: Any, repeat: bool = False) -> list[list[float]]:
+        sides = (functools.partial(over_new_arrays, f, 10_000, place, repeat=repeat) for f in calls)
+        return interleave(*sides, rounds=11, self_timed=True)
+
+    a, floor, b = timed(ours, functools.partial(addresses, place), profile)
+    report("the first report over 10,000 arrays", a, peer, b, at_most=5)
+    report("only asking JAX for their addresses", floor, peer, b, is_cost=True)
+    a, b = timed(ours, profile, repeat=True)
+    report("a later report over the same arrays", a, peer, b, at_most=5)
+    calls = [functools.partial(over_new_arrays, ours, n, place) for n in (100_000, 10_000)]
     a, b = interleave(*calls, rounds=5, self_timed=True)
     each = [seconds / 10 for seconds in a]
-    report("an array in a report of 100,000", each, "one of 10,000", b, at_most=1.3, per=10_000)
+    report(
+        "an array in a first report of 100,000", each, "one of 10,000", b, at_most=1.3, per=10_000
+    )
 
 
 def tracking(place: str) -> None:
@@ -58,7 +74,8 @@ def tracking(place: str) -> None:
             train()
 
     a, b = interleave(tracked, train, rounds=41)
-    report("a tracked training step", a, "an untracked one", b, at_most=1.05, per=200)
+    work = "a training step under `track_memory`, in a block of 200"
+    report(work, a, "an untracked one", b, at_most=1.05, per=200)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,15 @@
-"""Interleaved timing, and the rows that every benchmark prints."""
+"""Interleaved timing, and how a benchmark reports what it found and what it left out."""
 
-import dataclasses
 import gc
+import importlib.util
 import json
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from typing import Any
+
+from benchmarks.tables import Row, line
 
 
 def seconds_of(call: Callable[[], Any]) -> float:
@@ -25,41 +27,11 @@ def interleave(
     """
     times: list[list[float]] = [[] for _ in calls]
     gc.collect()
-    for turn in range(rounds + 1):
+    for turn in range(2 if "--quick" in sys.argv else rounds + 1):
         for offset in range(len(calls)):
             n = (turn + offset) % len(calls)
             times[n].append(calls[n]() if self_timed else seconds_of(calls[n]))
     return [each[1:] for each in times]
-
-
-@dataclasses.dataclass
-class Row:
-    work: str
-    peer: str
-    ours_seconds: float
-    peer_seconds: float
-    ratio: float
-    meaning: str  # "speed": the peer's time over ours. "cost" or "size": ours over the peer's.
-    target: float | None
-
-    @property
-    def met(self) -> bool:
-        if self.target is None:
-            return True
-        return self.ratio >= self.target if self.meaning == "speed" else self.ratio <= self.target
-
-    def __str__(self) -> str:
-        bound = "at least" if self.meaning == "speed" else "at most"
-        verdict = f" ({bound} {self.target}: {'met' if self.met else 'MISSED'})"
-        times = f"; {_duration(self.ours_seconds)} against {_duration(self.peer_seconds)}"
-        return (
-            f"{self.work}: {self.ratio:.2f}x the {self.meaning} of {self.peer}"
-            f"{'' if self.target is None else verdict}{'' if self.meaning == 'size' else times}"
-        )
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} us" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 
 def report(
@@ -77,18 +49,34 @@ def report(
     speed = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
     seconds = statistics.median(ours) / per, statistics.median(theirs) / per
     if at_most is None and not is_cost:
-        row = Row(work, peer, *seconds, speed, "speed", at_least)
+        row = Row(work, peer, speed, "speed", at_least, *seconds)
     else:
-        row = Row(work, peer, *seconds, 1 / speed, "cost", at_most)
+        row = Row(work, peer, 1 / speed, "cost", at_most, *seconds)
     _print(row)
 
 
 def report_size(work: str, nbytes: int, whole: str, of: int, at_most: float | None = None) -> None:
-    _print(Row(work, whole, 0, 0, nbytes / of, "size", at_most))
+    _print(Row(work, whole, nbytes / of, "size", at_most, nbytes=nbytes))
+
+
+def report_count(work: str, count: int, at_most: int) -> None:
+    _print(Row(work, "", count, "count", at_most))
 
 
 def _print(row: Row) -> None:
-    print(json.dumps(vars(row)) if "--json" in sys.argv else row, flush=True)
+    print(json.dumps(vars(row)) if "--json" in sys.argv else line(row.cells()), flush=True)
+
+
+def skip(what: str, why: str) -> None:
+    text = f"{what}, since {why}"
+    print(json.dumps({"skipped": text}) if "--json" in sys.argv else f"Skipped {text}.", flush=True)
+
+
+def is_installed(library: str, needed_for: str) -> bool:
+    """If it is not, says what is skipped."""
+    if not (found := importlib.util.find_spec(library) is not None):
+        skip(needed_for, f"{library} is not installed")
+    return found
 
 
 def use_gpu() -> str:

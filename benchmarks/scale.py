@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ import psutil
 
 import jplace
 from benchmarks.engine import nothing
-from benchmarks.pairs import interleave, report
+from benchmarks.pairs import interleave, report, report_size
 from benchmarks.transfers import data
 
 
@@ -20,7 +19,7 @@ def compare(
     work: str, large: Callable[[], Any], usual: str, small: Callable[[], Any], times: int
 ) -> None:
     a, b = interleave(large, lambda: [small() for _ in range(times)], rounds=5)
-    report(work, a, f"{times} runs of {usual}", b, at_most=1.5)
+    report(work, a, usual, b, at_most=1.5)
 
 
 def round_trip(tree: Any) -> None:
@@ -51,10 +50,10 @@ def resident() -> int:
     return psutil.Process().memory_info().rss
 
 
-def check_growth(what: str, grown: int, most: int) -> None:
-    print(f"{what}: resident memory grew by {grown / 2**20:.1f} MiB", file=sys.stderr)
+def check_growth(work: str, grown: int, most: int) -> None:
+    report_size(f"resident memory added by {work}", grown, f"{most >> 20:,} MiB allowed", most, 1)
     if grown > most:
-        raise SystemExit(f"That is more than {most / 2**20:.0f} MiB.")
+        raise SystemExit(f"Resident memory grew by {grown / 2**20:.0f} MiB with {work}.")
 
 
 def main() -> None:
@@ -62,13 +61,19 @@ def main() -> None:
     partial = functools.partial
     leaves = [data(64) for _ in range(10_000)]
     compare(
-        "10,000 leaves",
+        "a round trip of 10,000 leaves",
         partial(round_trip, leaves),
-        "1,000",
+        "ten of 1,000",
         partial(round_trip, leaves[:1000]),
         10,
     )
-    compare("64 devices", partial(on_devices, 64), "8", partial(on_devices, 8), 8)
+    compare(
+        "a pipeline over 64 devices",
+        partial(on_devices, 64),
+        "eight over 8",
+        partial(on_devices, 8),
+        8,
+    )
 
     huge = data(10 << 26)
     # The ten are alive together, so that both sides touch the same amount of new memory.
@@ -77,16 +82,17 @@ def main() -> None:
     huge[-1] = 7
     before = resident()
     placed = jplace.put(huge, "gpu:0")
-    check_growth("A 2.5 GiB array", resident() - before, huge.nbytes * 21 // 20)
+    check_growth("that array", resident() - before, huge.nbytes * 21 // 20)
     if not np.array_equal(jplace.to_numpy(placed)[-2:], [1, 7]):
         raise SystemExit("The end of the array was lost.")
 
     for use in ("reads", "writes"):
         with jplace.create_engine() as engine:
-            uses, before = {use: [engine.new_variable()]}, resident()
+            uses: dict[str, Any] = {use: [engine.new_variable()]}
+            before = resident()
             for _ in range(1_000_000):
                 engine.push(nothing, **uses)
-            check_growth(f"A million {use} of one var", resident() - before, 8 << 20)
+            check_growth(f"a million {use} of one var", resident() - before, 8 << 20)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,8 @@
-"""`offload` beside `jax.jit` with everything resident, a hand-cut loop, and Accelerate."""
+"""`offload` beside `jax.jit` with everything resident, and a hand-cut loop."""
 
 import functools
-import importlib.util
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,12 +11,12 @@ import numpy as np
 
 import jplace
 from benchmarks import gpt2_by_hand
-from benchmarks.pairs import interleave, report, seconds_of, use_gpu
+from benchmarks.pairs import interleave, is_installed, report, report_size, seconds_of, use_gpu
 from examples import gpt2
 
 BUDGET = "128MiB"
 TOKENS = np.random.default_rng(0).integers(gpt2.VOCABULARY, size=257, dtype=np.int32)
-JIT = "resident jit"
+JIT = "resident `jit`"
 
 
 def waiting(function: Callable[..., Any], *args: Any) -> Callable[[], Any]:
@@ -28,27 +27,26 @@ def inference(gpu: jplace.Place, weights: gpt2.Weights) -> None:
     resident = jplace.copy(weights, gpu)
     pinned = jplace.copy(dict(gpt2_by_hand.pieces(weights)), "gpu_pinned")
 
-    def double_buffered(names: list[str]) -> Iterator[Any]:
-        ahead = jax.device_put(pinned[names[0]], gpu.sharding)
-        for name in [*names[1:], None]:
-            piece, ahead = ahead, jax.device_put(pinned.get(name), gpu.sharding)
-            yield piece
-
-    # It waits after each piece, or its queued work would hold the whole model.
-    by_hand = functools.partial(gpt2_by_hand.next_logits, after_step=jax.block_until_ready)
     for count, of_jit, of_loop in ((256, 1.3, 1.05), (1, None, 1)):
         args = TOKENS[:count], np.int32(count - 1)
         work, rounds = ("256 tokens", 36) if count > 1 else ("one token", 72)
         jitted = waiting(jax.jit(gpt2.next_logits), resident, *args)
-        loop = waiting(by_hand, double_buffered, *args)
+        loop = waiting(gpt2_by_hand.streamed, gpu.sharding, pinned, *args)
         for name, budget, peer, theirs, target in (
             (work, BUDGET, JIT, jitted, of_jit),
-            (work, BUDGET, "a double-buffered device_put loop", loop, of_loop),
-            (f"{work}, in a budget that fits", "1GiB", JIT, jitted, 1.1),
+            (work, BUDGET, gpt2_by_hand.LOOP, loop, of_loop),
+            (f"{work} under 1 GiB, where all fits", "1GiB", JIT, jitted, 1.1),
         ):
             with jplace.offload(gpt2.next_logits, gpu, budget=budget) as ours:
                 a, b = interleave(waiting(ours, weights, *args), theirs, rounds=rounds)
             report(name, a, peer, b, at_most=target, is_cost=True)
+
+
+def traffic(gpu: jplace.Place, weights: gpt2.Weights) -> None:
+    with jplace.offload(gpt2.next_logits, gpu, budget=BUDGET) as ours:
+        copied = ours.plan(weights, TOKENS[:256], np.int32(255)).to_device_bytes
+    size = sum(each.nbytes for each in weights.values())
+    report_size("what a call on 256 tokens copies, by its plan", copied, "the model", size)
 
 
 def first_call(gpu: jplace.Place, weights: gpt2.Weights) -> None:
@@ -66,6 +64,8 @@ def first_call(gpu: jplace.Place, weights: gpt2.Weights) -> None:
 
 
 def training(gpu: jplace.Place, weights: gpt2.Weights) -> None:
+    if not is_installed("optax", "the AdamW steps"):
+        return
     import optax
 
     optimizer = optax.adamw(5e-5)
@@ -92,7 +92,8 @@ def training(gpu: jplace.Place, weights: gpt2.Weights) -> None:
     for side in sides:
         jax.clear_caches()
         firsts.append([seconds_of(side)])
-    report("the first AdamW step", firsts[0], f"that of {JIT}", firsts[1], at_most=2.5)
+    work = "the first AdamW step, measured once"
+    report(work, firsts[0], f"that of {JIT}", firsts[1], at_most=2.5)
     ours, theirs = interleave(*sides, rounds=7)
     report("an AdamW step, 256 tokens", ours, JIT, theirs, at_most=2.5)
 
@@ -114,24 +115,13 @@ def planning(gpu: jplace.Place, _: gpt2.Weights) -> None:
         jplace.offload(model, gpu, budget="6GiB").plan([shapes] * count, x)
 
     few, many, most = interleave(*(functools.partial(plan, n) for n in (20, 80, 320)), rounds=3)
-    for work, seconds, fewer in (("80 layers, 211 GiB", many, few), ("320 layers", most, many)):
-        report(f"planning {work}", seconds, "a quarter as many", fewer, at_most=4.4)
-
-
-def accelerate(_: jplace.Place, weights: gpt2.Weights) -> None:
-    from benchmarks import gpt2_accelerate
-
-    gpt2_accelerate.compare(weights, TOKENS[:256], "cuda" if "--gpu" in sys.argv else "cpu")
+    report("planning 80 layers, 211 GiB", many, "20 layers", few, at_most=4.4)
+    report("planning 320 layers", most, "80 layers", many, at_most=4.4)
 
 
 if __name__ == "__main__":
     place, seeded = jplace.Place(use_gpu()), gpt2_by_hand.seeded_weights()
-    needs = {training: "optax", accelerate: "accelerate"}
     names = [name for name in sys.argv[1:] if not name.startswith("--")]
-    for part in (inference, first_call, training, planning, accelerate):
-        if names and part.__name__ not in names:
-            continue
-        if part in needs and not importlib.util.find_spec(needs[part]):
-            print(f"{needs[part]} is not installed, so it is left out.", file=sys.stderr)
-        else:
+    for part in (inference, traffic, first_call, training, planning):
+        if not names or part.__name__ in names:
             part(place, seeded)

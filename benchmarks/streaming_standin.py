@@ -1,6 +1,6 @@
 """`offload` on XLA's GPU client over the stand-in driver: overlap, and XLA's own peak.
 
-    python -m tests.cuda_standin -m benchmarks.streaming_standin
+    python -m benchmarks streaming-standin
 
 No figure here is a GPU's. Where overlap is measured, the bus and the kernels only sleep.
 """
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import jplace
-from benchmarks.pairs import interleave, report, report_size, seconds_of
+from benchmarks.pairs import interleave, is_installed, report, report_size, seconds_of
 from examples import gpt2
 from tests.cuda_standin import controls
 
@@ -36,10 +36,10 @@ def overlap() -> None:
 
     read_only = [np.frombuffer(w.tobytes(), w.dtype).reshape(w.shape) for w in writable]
     for work, function, weights, target in (
-        ("a forward pass", forward, read_only, 1.25),
+        ("48 layers, a forward pass", forward, read_only, 1.25),
         ("the same from writable NumPy weights", forward, writable, 1.25),
         # Its first half waits for the bus, and its second for the kernels.
-        ("a training step", descend, writable, None),
+        ("48 layers, a training step", descend, writable, None),
     ):
         with jplace.offload(function, gpu, budget=LAYERS // 4 * writable[0].nbytes) as offloaded:
             call = functools.partial(offloaded, weights, x)
@@ -59,7 +59,14 @@ def overlap() -> None:
                 self_timed=True,
             )
         slower = list(map(max, copies, kernels))
-        report(work, both, "the slower part alone", slower, at_most=target, is_cost=True)
+        report(
+            work,
+            both,
+            "the slower of copies and kernels alone",
+            slower,
+            at_most=target,
+            is_cost=True,
+        )
 
 
 def peak_share(work: str, share: float, *, is_full_size: bool = False) -> float:
@@ -97,21 +104,22 @@ def peak_share(work: str, share: float, *, is_full_size: bool = False) -> float:
         for _ in range(3):
             weights, state, result = step(weights, state)
     assert np.isfinite(result).all()
-    return device.memory_stats()["peak_bytes_in_use"] / budget
+    return int(device.memory_stats()["peak_bytes_in_use"]) / budget
 
 
 def peaks() -> None:
     size = sum(4 * np.prod(shape) for shape in gpt2.SHAPES.values())
-    for work in ("forward", "train"):
+    works = {"forward": "XLA's peak over GPT-2's forward passes"}
+    if is_installed("optax", "the peak of an AdamW step"):
+        works["train"] = "XLA's peak over its AdamW steps"
+    for work, name in works.items():
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             share = pool.apply(peak_share, (work, (128 << 20) / size), {"is_full_size": True})
-        report_size(f"XLA's peak, {work}", int(share * (128 << 20)), "the budget", 128 << 20, 1)
+        report_size(name, int(share * (128 << 20)), "the budget", 128 << 20, 1)
 
 
 if __name__ == "__main__":
     if not controls.ACTIVE:
-        sys.exit(
-            "This needs the stand-in: python -m tests.cuda_standin -m benchmarks.streaming_standin"
-        )
+        sys.exit("This needs the stand-in: python -m benchmarks streaming-standin")
     overlap()
     peaks()

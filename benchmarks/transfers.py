@@ -47,12 +47,12 @@ def tree_of_places(tree: dict[str, Any]) -> None:
         return lambda: jax.block_until_ready(put(tree, target))
 
     for name, places in (
-        ("a place for each leaf", {layer: {"w": "cpu", "b": "cpu:1"} for layer in tree}),
-        ("a place for each layer", {layer: f"cpu:{n % 2}" for n, layer in enumerate(tree)}),
+        ("one for each leaf", {layer: {"w": "cpu", "b": "cpu:1"} for layer in tree}),
+        ("one for each pair of leaves", {layer: f"cpu:{n % 2}" for n, layer in enumerate(tree)}),
     ):
         shardings = jax.tree.map(lambda place: jplace.Place(place).sharding, places)
         a, b = interleave(run(jplace.put, places), run(jax.device_put, shardings), rounds=200)
-        report(f"500 small leaves, {name}", a, "device_put", b, at_least=2)
+        report(f"the same to two places, {name}, results dropped", a, "`device_put`", b, at_least=2)
 
 
 def main() -> None:
@@ -64,15 +64,15 @@ def main() -> None:
 
     for name, value in (("4 KiB", small), ("500 leaves", tree), ("64 MiB", large)):
         first = [seconds_of(functools.partial(call, value)) for call in (ours, peer)]
-        report(f"first call, {name}", first[:1], "device_put", first[1:])
+        report(f"the first call with {name}, measured once", first[:1], "`device_put`", first[1:])
 
     with jplace.memory_limit(PLACE, "16GiB"):  # So that the limit is checked too.
         for name, value, rounds, target in (
-            ("one array of 4 KiB", small, 3000, 3),
-            ("a tree of 500 small leaves", tree, 200, 3.5),
+            ("4 KiB, results dropped", small, 3000, 3),
+            ("500 small leaves, results dropped", tree, 200, 3.5),
         ):
             a, b = interleave(*(functools.partial(f, value) for f in (ours, peer)), rounds=rounds)
-            report(name, a, "device_put", b, at_least=target)
+            report(name, a, "`device_put`", b, at_least=target)
 
         tree_of_places(tree)
 
@@ -83,20 +83,20 @@ def main() -> None:
                 for f in (ours, peer, functools.partial(np.copyto, warm))
             ]
             a, b, c = interleave(*calls, rounds=21)
-            name = f"one array of {value.nbytes >> 20} MiB"
-            report(name, a, "device_put", b, at_least=4)
-            report(name, a, "np.copyto", c, at_least=0.8)
+            name = f"{value.nbytes >> 20} MiB, results dropped"
+            report(name, a, "`device_put`", b, at_least=4)
+            report(name, a, "`np.copyto` into warm memory", c, at_least=0.8)
 
         jplace.empty_cache()
         kept: list[Any] = []
         puts = (lambda x: jplace.put(x, "cpu")), (lambda x: jax.device_put(x, PLACE.sharding))
         a, b = interleave(*(keeping(put, large, kept) for put in puts), rounds=15)
-        report("one array of 64 MiB, results kept", a, "device_put", b)
+        report("64 MiB, results kept", a, "`device_put`", b)
         kept.clear()
 
         for_us, for_them = new_shapes(), new_shapes()
         a, b = interleave(lambda: ours(next(for_us)), lambda: peer(next(for_them)), rounds=2000)
-        report("shapes that never repeat", a, "device_put", b, at_least=0.8)
+        report("shapes that never repeat, results dropped", a, "`device_put`", b, at_least=0.8)
 
 
 if __name__ == "__main__":
