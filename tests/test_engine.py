@@ -258,7 +258,7 @@ def test_a_wait_returns_the_value_of_its_own_moment(engine, threads):
     release = hold(engine, writes=[var])
     engine.compute(lambda: 1, out=var)
     waiter = threads.submit(engine.wait_for_var, var)
-    while not engine._scheduler._sleepers:
+    while not engine._scheduler.lock.sleepers:
         assert not waiter.done()
     engine.compute(lambda: 2, out=var)
     release()

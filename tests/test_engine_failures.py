@@ -169,18 +169,3 @@ def test_an_error_that_takes_no_note(engine):
     engine.push_async(lambda done: done(FrozenError()))
     with pytest.raises(FrozenError):
         engine.wait_for_all(timeout=TIMEOUT)
-
-
-@pytest.mark.parametrize("step", ["put", "applied"])
-def test_ctrl_c_in_the_middle_of_a_push_closes_the_engine(monkeypatch, step):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    owner = {"put": "jplace._context.lanes.JobQueue", "applied": "jplace._runtime.thread_state"}
-    engine = create_engine("naive")
-    monkeypatch.setattr(f"{owner[step]}.{step}", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        engine.push(int)
-    monkeypatch.undo()
-    with pytest.raises(EngineError, match="closed"):
-        engine.wait_for_all(timeout=TIMEOUT)

@@ -90,6 +90,7 @@ LAYERS = [
     "_sizes",
     "_trees",
     "_checkpoints",
+    "_lifetime",
     "_runtime",
     "_settings",
     "_place",

@@ -72,7 +72,7 @@ def test_four_jobs_on_four_cards_get_one_each(jobs):
 @pytest.mark.standin
 def test_a_card_other_than_the_first_computes_here_and_in_a_child():
     check = "assert jplace.memory_usage().total >> 20 == 64 + {} and jplace.copy(1) + 1 == 2"
-    child = f"import jplace; {check.format(130)}"
+    child, other = (f"import jplace; {check.format(size)}" for size in (128, 130))
     script(
         f"""
         import subprocess
@@ -80,10 +80,11 @@ def test_a_card_other_than_the_first_computes_here_and_in_a_child():
         {check.format(128)}
         assert jplace.memory_stats().limit_bytes == 64 << 20
         subprocess.run([sys.executable, "-c", {child!r}], check=True)
+        os.environ["JPLACE_SELECTED_GPUS"] = "1"
+        subprocess.run([sys.executable, "-c", {other!r}], check=True)
         """,
         STANDIN_GPUS="128,130,132,134",
         CUDA_VISIBLE_DEVICES="3,1,0",
-        JPLACE_SELECTED_GPUS="1",
     )
 
 

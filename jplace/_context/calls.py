@@ -1,16 +1,15 @@
 """A function call that runs later on a device, and ends a future."""
 
 import collections
-import contextlib
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any
 
 from jplace._context import outcomes
 from jplace._context.lanes import Job
 from jplace._context.modules import call_with_copies
 from jplace._errors import require_callable
+from jplace._lifetime.futures import Future
 from jplace._place.current import current_place
 from jplace._runtime import executables, frames, thread_state
 from jplace._transfer.destination import place_destination
@@ -70,21 +69,17 @@ def _call(fn: Callable[..., Any], given: dict[Any, Any], keys: list[Any], placed
 class Call(Job):
     def __init__(self, work: Callable[[], Any], state: thread_state.State) -> None:
         self.future: Future[Any] = Future()
-        self._work = [work]  # Popped by whichever of run and cancel comes first.
+        self._work = [work]
         self.state = state
         self._request = frames.current_stack()
 
     def run(self) -> None:
-        try:
-            work = [self._work.pop()]
-        except IndexError:
-            return
         future = self.future
         try:
             executables.watch(future)
-            if future.set_running_or_notify_cancel():
+            if future.claim():
                 # Popped into the callee, so that the arguments have gone when the future ends.
-                future.set_result(self._result(work.pop()))
+                future.set_result(self._result(self._work.pop()))
         except BaseException as error:
             if not future.done():  # Else it came from one of the future's callbacks.
                 future.set_exception(outcomes.stripped(error))
@@ -99,10 +94,9 @@ class Call(Job):
         return result
 
     def cancel(self) -> None:
-        with contextlib.suppress(IndexError):
-            self._work.pop()
-            self.future.cancel()
-            self.future.set_running_or_notify_cancel()  # Only this wakes concurrent.futures.wait.
+        if self.future.cancel():
+            self._work.clear()
+            self.future.claim()  # Only this wakes concurrent.futures.wait.
 
 
 class Taker(Job):
@@ -119,8 +113,9 @@ class Taker(Job):
             del call  # And with it a result that nobody else wants.
 
     def cancel(self) -> None:
-        for call in iter(self._next, None):
+        for call in self._calls.copy():
             call.cancel()
+        self._calls.clear()
 
     def _next(self) -> Call | None:
         try:

@@ -38,6 +38,7 @@ class DeviceContext(concurrent.futures.Executor):
         self.compute_stream = Stream(self.place, name="compute")
         self.copy_stream = Stream(self.place, name="copy")
         self._streams = [self.compute_stream, self.copy_stream]
+        self._prune_at = 0
         self._numbers = itertools.count(1)
         self._closed = False
         self._lock = threading.Lock()
@@ -55,14 +56,18 @@ class DeviceContext(concurrent.futures.Executor):
         with self._lock:
             if self._closed:
                 raise EngineError(f"{self!r} has been shut down. Get a new one from the pool.")
-            self._streams = [*(each for each in self._streams if not each._is_over()), stream]
+            if len(self._streams) >= self._prune_at:  # Each time that they have doubled.
+                self._streams = [each for each in self._streams if not each._is_over()]
+                self._prune_at = 2 * len(self._streams)
+            self._streams.append(stream)
         return stream
 
     def wait(self) -> None:
         """Blocks until the work submitted so far to any of its streams has ended."""
-        for stream in self._streams:
+        streams = self._streams.copy()
+        for stream in streams:
             stream._refuse_waiting_for_itself()
-        for stream in self._streams:
+        for stream in streams:
             stream.synchronize()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:

@@ -33,12 +33,16 @@ def stripped(error: BaseException) -> BaseException:
     """
     note.explain(error)
     seen: set[int] = set()
-    link: BaseException | None = error
-    while link is not None and id(link) not in seen:
+    links: list[BaseException | None] = [error]
+    while links:
+        if (link := links.pop()) is None or id(link) in seen:
+            continue
         seen.add(id(link))
         for frame, _ in traceback.walk_tb(link.__traceback__):
             if not frame.f_code.co_flags & _RESUMABLE:  # Clearing those would close them.
                 with contextlib.suppress(RuntimeError):  # Still running.
                     frame.clear()
-        link = link.__cause__ or link.__context__
+        links += link.__cause__, link.__context__
+        if isinstance(link, BaseExceptionGroup):
+            links += link.exceptions
     return error

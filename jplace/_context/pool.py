@@ -1,15 +1,15 @@
 """`DeviceContextPool`: the contexts of a set of places."""
 
 import collections
-import contextlib
 import threading
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
 
 from jplace._context.calls import Call, Taker, bind
 from jplace._context.contexts import CONTEXT_TYPES, DeviceContext
 from jplace._errors import ArgumentError, EngineError, PlaceError, require_callable
+from jplace._lifetime.blocks import Block, Scope
 from jplace._place import current
 from jplace._place.current import as_place, executing_place, is_accelerator
 from jplace._place.place import Place, PlaceLike
@@ -116,20 +116,19 @@ class DeviceContextPool:
         """Every place's context, in place order. None starts a thread before it has work."""
         return {place: self.get(place) for place in self._visible_places()}
 
-    @contextlib.contextmanager
-    def override(self, contexts: Mapping[PlaceLike, DeviceContext]) -> Iterator[None]:
+    def override(self, contexts: Mapping[PlaceLike, DeviceContext]) -> Block[None]:
         """Has `get` give these contexts, on this thread only. Other places are as before."""
+        return Block(self._override, contexts)
+
+    def _override(self, scope: Scope, contexts: Mapping[PlaceLike, DeviceContext]) -> None:
         for context in contexts.values():
             if not isinstance(context, DeviceContext):
                 raise ArgumentError(
                     f"{context!r} is no context. Use GPUContext('gpu:0') or the like."
                 )
         before = self._overrides()
+        scope.undo(vars(self._local).update, {"overrides": before})  # This thread's dict.
         self._local.overrides = before | {executing_place(p): c for p, c in contexts.items()}
-        try:
-            yield
-        finally:
-            self._local.overrides = before
 
     def wait(self) -> None:
         """Blocks until the work submitted so far to any context has ended."""
@@ -194,7 +193,7 @@ def _are_cuda(contexts: list[DeviceContext]) -> bool:
 
 def _share(works: Iterable[Callable[[], _T]], contexts: list[DeviceContext]) -> list[Future[_T]]:
     calls = collections.deque(Call(work, ()) for work in works)
-    futures = [call.future for call in calls]
+    futures: list[Future[_T]] = [call.future for call in calls]
     for context in contexts:
         context.compute_stream._enqueue(Taker(calls, thread_state.capture_for(context.device)))
     return futures

@@ -1,215 +1,87 @@
 """`prefetch`: loads and transfers the next items while the current one is in use."""
 
-import contextlib
-import copy
-import itertools
-import queue
-import time
+import collections
+import functools
+import sys
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
-import jax
-
-from jplace._context import outcomes, parts
-from jplace._context.lanes import Job, Lane
+from jplace._context.lanes import Lane
+from jplace._context.loading import End, Loader, Ready, Source, State
 from jplace._errors import ArgumentError
-from jplace._memory import origins
-from jplace._runtime import devices, fence, frames, thread_state
-from jplace._runtime.fence import Fence
+from jplace._lifetime.atomic import Finalized, at_once
+from jplace._lifetime.blocks import is_collection
+from jplace._runtime import devices
 from jplace._sizes import parse_count
 from jplace._transfer import targets
-from jplace._transfer.destination import Destination
-from jplace._transfer.sending import send_leaves
-from jplace._transfer.sources import Owner, SourceTree, check_tree
-from jplace._transfer.targets import Choices, Target, TargetLike
+from jplace._transfer.targets import Target, TargetLike
 
 _JOIN_S = 2.0  # A loader that is stuck cannot be stopped, and must not hang its consumer too.
-_POLL_S = 0.0005
+_AFTER_BREAK_S = 0.1
 
 
-class _End:
-    def __init__(self, error: BaseException | None = None) -> None:
-        self.error = error
+def _after_break(
+    prefetcher: Callable[[], object], lane: Lane, is_finalizing: Any = sys.is_finalizing
+) -> None:
+    """Gives the thread a moment to leave the loader, which the program may use next.
+
+    Never in a garbage collection, which has cleared the weak reference by now: that can happen on
+    any thread, with any lock held.
+    """
+    if prefetcher() is not None and not is_finalizing() and not devices.forked():
+        lane.join(_AFTER_BREAK_S)
 
 
-class _Item(NamedTuple):
-    value: Any
-    number: int
-    arrival: Fence | None  # For an item that crosses a bus.
-    hold_until: float
-    state: "_State | None" = None  # The loader's, just after it gave this item.
-
-
-class _State(NamedTuple):
-    """What the loader's `get_state` gave. Its error matters only to whoever asks for that."""
-
-    value: Any
-    error: BaseException | None
-
-    @classmethod
-    def of(cls, items: Any) -> Self:
-        try:
-            return cls(copy.deepcopy(items.get_state()), None)  # The loader may go on using it.
-        except Exception as error:
-            return cls(None, outcomes.stripped(error))
-
-
-class _Loader(Job):
-    """The background half. It has no reference to the prefetcher, which can thus be collected."""
-
-    def __init__(self, items: Iterator[Any], target: Target, size: int, has_state: bool) -> None:
-        self.ready: queue.SimpleQueue[_Item | _End] = queue.SimpleQueue()
-        self.permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._queued: float = 0  # How many items' copies are queued; infinite once no more come.
-        self._progress: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._items = items
-        self._has_state = has_state
-        self._target = target
-        # The usual target, which no item can change.
-        is_fixed = isinstance(target, Destination) and not parts.spans_processes(target)
-        self._fixed: Any = target if is_fixed else None
-        self._size = size
-        self._cancelled = False
-        self._state = thread_state.capture()
-        self._request = frames.current_stack()
-
-    def run(self) -> None:
-        try:
-            thread_state.adopt(self._state)
-            self._load()
-            end = _End()
-        except BaseException as error:
-            end = _End(outcomes.stripped(error))
-        self._items = iter(())
-        self._note_queued(float("inf"))
-        if self._cancelled:
-            self.discard()
-        self.ready.put(end)
-        del self, end  # The error's traceback holds this frame.
-
-    def _load(self) -> None:
-        for number in itertools.count():
-            if number >= self._size:
-                self.permits.get()
-            value = _END if self._cancelled else next(self._items, _END)
-            if value is _END:
-                return
-            # Sent before the next item is asked for, so a loader may reuse its buffer.
-            self.ready.put(self._send(check_tree(value), number))
-            value = None
-
-    def _send(self, tree: SourceTree, number: int) -> _Item:
-        choices = self._fixed or targets.choices_for(tree, self._target)
-        if not self._fixed and parts.spans_processes(choices):
-            tree, choices = parts.as_parts(tree, self._target, choices)
-        elif targets.may_be_cuda(choices):
-            tree = tree.borrowing_pinned()
-        # JAX leaves are copied too: the loader may donate them, or they may share its buffer.
-        is_read_late = any(source.owner is not Owner.CALLER for source in tree.sources)
-        leaves = send_leaves(tree, choices, force_copy=is_read_late)
-        arrays = [leaves[source.position] for source in tree.sources]
-        origins.credit(arrays, self._request)
-        accelerators = _accelerators(choices, arrays)
-        for device in accelerators:
-            fence.order_copies_first(device)
-        self._note_queued(number + 1)
-        hold_until = 0.0
-        if is_read_late:
-            began = time.monotonic()
-            jax.block_until_ready(arrays)
-            # The next copy can start only now. Holding this item for as long again costs no more
-            # than the overlap would save.
-            hold_until = 2 * time.monotonic() - began
-        state = _State.of(self._items) if self._has_state else None
-        arrival = Fence(arrays) if accelerators else None
-        return _Item(tree.structure.unflatten(leaves), number, arrival, hold_until, state)
-
-    def _note_queued(self, count: float) -> None:
-        self._queued = count
-        if self._progress.empty():
-            self._progress.put(None)
-
-    def hold(self, item: _Item) -> None:
-        """Lets the next item's copy be queued before the work on this one, which it would wait for.
-
-        Only while this item is on its way and so of no use yet: the loader may be slow, or need
-        the consumer to go on.
-        """
-        while item.arrival is not None and self._queued <= item.number + 1:
-            if item.arrival.passed() and time.monotonic() >= item.hold_until:
-                return
-            with contextlib.suppress(queue.Empty):
-                self._progress.get(timeout=_POLL_S)
-
-    def cancel(self) -> None:
-        self._cancelled = True
-        self.permits.put(None)
-
-    def is_waiting(self) -> bool:
-        return True  # Nobody will ask for more once the program exits.
-
-    def discard(self) -> None:
-        try:
-            while True:
-                self.ready.get_nowait()
-        except queue.Empty:
-            pass
-
-
-_END = _End()
-
-
-def _accelerators(choices: Choices, arrays: list[Any]) -> Collection[devices.Device]:
-    if isinstance(choices, Destination):
-        return choices.devices if choices.is_accelerator else ()
-    found = {device for array in arrays for device in array.sharding.addressable_devices}
-    return [device for device in found if not devices.lives_in_host_memory(device)]
-
-
-def _stop(loader: _Loader, lane: Lane) -> None:
-    if not devices.forked():
-        lane.stop(cancel=True)
-        lane.join(_JOIN_S)
-        loader.discard()
-        loader.ready.put(_END)  # For a consumer that waits on another thread.
-
-
-class Prefetcher(Iterator[Any]):
+class Prefetcher(Finalized, Iterator[Any]):
     """The iterator and context manager that `prefetch` returns."""
 
     def __init__(self, items: Iterator[Any], target: Target, size: int) -> None:
         has_state = callable(getattr(items, "get_state", None))
-        self._state = _State.of(items) if has_state else None  # Before the thread takes an item.
-        self._loader = _Loader(items, target, size, has_state)
-        self._interrupted: list[_Item | _End] = []  # Taken, but not yet handed over.
-        lane = Lane("prefetch")
-        lane.put(self._loader, 0)
+        self._state = State.of(items) if has_state else None  # Before the thread takes an item.
+        self._source = Source(items)
+        self._ready: Ready = collections.deque()
+        loader = self._loader = Loader(self._source, self._ready, target, size, has_state)
+        lane = self._lane = Lane("prefetch")
+        lane.put(loader, 0)
         lane.stop()  # The thread ends with the loader.
-        self._finalizer = weakref.finalize(self, _stop, self._loader, lane)
-        self._finalizer.atexit = False
+        self._when_collected = at_once(
+            functools.partial(setattr, loader, "cancelled", True),
+            functools.partial(loader.wake.put, self._source),
+            self._ready.clear,
+            functools.partial(_after_break, weakref.ref(self, id), lane),
+        )
+        try:
+            lane.start()
+        except BaseException:  # The traceback would keep the thread.
+            loader.cancel()
+            raise
 
     def __next__(self) -> Any:
         devices.refuse_forked()
-        if not self._finalizer.alive:
-            raise StopIteration
-        try:
-            item = self._interrupted.pop()
-        except IndexError:
-            item = self._loader.ready.get()
-            self._loader.permits.put(None)
-        if isinstance(item, _Item):
-            try:
-                self._loader.hold(item)
-            except BaseException:
-                self._interrupted.append(item)
-                raise
-            self._state = item.state
-            return item.value
-        self.close()
-        self._loader.ready.put(_END)
-        if item.error is not None:
-            raise item.error
+        loader, ready = self._loader, self._ready
+        while not loader.cancelled:
+            if not ready:
+                with loader.changed:
+                    loader.changed.wait(lambda: ready or loader.cancelled)
+                continue
+            item = ready[0]  # It stays until it is handed over, so that an interrupt loses none.
+            if isinstance(item, End):
+                self._lane.join(_JOIN_S)
+                self._when_collected = int
+                is_mine, loader.cancelled = not loader.cancelled, True
+                if item.error is not None and is_mine:
+                    del ready[0]
+                    raise item.error
+                break
+            if loader.taken <= item.number:
+                loader.taken = item.number + 1
+                loader.wake.put(None)
+            loader.hold(item)
+            if ready and ready[0] is item:  # Else another thread has taken it.
+                del ready[0]
+                self._state = item.state
+                return item.value
         raise StopIteration
 
     def __bool__(self) -> bool:
@@ -237,14 +109,22 @@ class Prefetcher(Iterator[Any]):
 
     def close(self) -> None:
         """Stops the thread and drops what it had loaded ahead. The iterator is then exhausted."""
-        self._finalizer()
-        self._interrupted.clear()
+        self._stop(_JOIN_S)
+
+    def _stop(self, patience: float) -> None:
+        if devices.forked():
+            return
+        self._loader.cancel()
+        self._ready.clear()
+        self._when_collected = int
+        if patience:
+            self._lane.join(patience)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self._stop(0 if is_collection(error) else _JOIN_S)
 
 
 class SizedPrefetcher(Prefetcher):

@@ -11,18 +11,20 @@ from typing import Any, TypeVar
 from jplace._context.calls import Call, bind
 from jplace._context.lanes import Job, Lane
 from jplace._errors import ArgumentError, EngineError
+from jplace._lifetime.monitor import Event
 from jplace._place.current import executing_place
 from jplace._place.place import PlaceLike
 from jplace._runtime import devices, thread_state
 
 _T = TypeVar("_T")
+_RECHECK_S = 0.25
 
 
 class _Signal(Job):
     """Sets an event when its turn comes."""
 
     def __init__(self) -> None:
-        self.reached = threading.Event()
+        self.reached = Event()
 
     def run(self) -> None:
         self.reached.set()
@@ -33,18 +35,26 @@ class _Signal(Job):
 class _Gate(Job):
     """Holds the stream's thread until a future ends."""
 
-    def __init__(self, future: Future[Any]) -> None:
-        opened = self._opened = threading.Event()
-        future.add_done_callback(lambda _: opened.set())
+    def __init__(self, future: Future[Any], stream: "Stream") -> None:
+        self._opened = Event()
+        self._future, self._stream = weakref.ref(future), weakref.ref(stream)
+        self._lane = stream._lane
+        future.add_done_callback(self._opened.set)
 
     def run(self) -> None:
-        self._opened.wait()
+        while not (self._opened.wait(_RECHECK_S) or self._has_ended()):
+            if self._future() is None and self._stream() is None and not self._opened.is_set:
+                self._lane.stop(cancel=True)  # Nobody is left who could open it.
+
+    def _has_ended(self) -> bool:
+        """An interrupt in the future's `cancel` leaves out its callbacks."""
+        return (future := self._future()) is not None and future.done()
 
     def cancel(self) -> None:
         self._opened.set()
 
     def is_waiting(self) -> bool:
-        return not self._opened.is_set()
+        return not self._opened.is_set
 
 
 class Stream(concurrent.futures.Executor):
@@ -59,10 +69,10 @@ class Stream(concurrent.futures.Executor):
         self._device = self.place.device
         self._is_cuda = devices.is_cuda(self._device)
         self._name = f"{self.place} {name}"
-        self._lane: Lane | None = None
-        self._closed = False
+        self._lane = Lane(self._name)
+        self._lane.stop_with(self)
         self._order = itertools.count()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A finalizer may submit.
 
     def __repr__(self) -> str:
         return f"<Stream {self._name}>"
@@ -91,11 +101,9 @@ class Stream(concurrent.futures.Executor):
     def _enqueue(self, job: Job) -> None:
         devices.refuse_forked()
         with self._lock:
-            if self._closed or (self._lane is not None and self._lane.stopped):
+            if self._lane.stopped:
                 raise EngineError(f"{self!r} has been shut down. Make a new stream or context.")
-            if self._lane is None:
-                self._lane = Lane(self._name)
-                weakref.finalize(self, self._lane.stop).atexit = False
+            self._lane.start()
             self._lane.put(job, next(self._order))
 
     def wait_for(self, future: Future[Any]) -> None:
@@ -105,15 +113,14 @@ class Stream(concurrent.futures.Executor):
                 f"wait_for takes a concurrent.futures.Future, got {type(future).__name__}. "
                 "Pass what submit or copy_async returned."
             )
-        self._enqueue(_Gate(future))
+        self._enqueue(_Gate(future, self))
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Blocks until all work submitted so far has ended. Errors stay with their futures."""
         self._refuse_waiting_for_itself()
-        signal = _Signal()
+        signal, lane = _Signal(), self._lane
         with self._lock:
-            lane = self._lane
-            if lane is None:
+            if not lane.started:
                 return
             if not (stopped := lane.stopped):
                 lane.put(signal, next(self._order))
@@ -122,7 +129,7 @@ class Stream(concurrent.futures.Executor):
 
     def _refuse_waiting_for_itself(self) -> None:
         devices.refuse_forked()
-        if self._lane is not None and self._lane.is_own_thread():
+        if self._lane.is_own_thread():
             raise EngineError(
                 f"Work on {self!r} cannot wait for that stream: it would wait for itself. "
                 "Submit what should follow instead."
@@ -133,11 +140,11 @@ class Stream(concurrent.futures.Executor):
         if wait:
             self._refuse_waiting_for_itself()
         with self._lock:
-            self._closed = True
-        if self._lane is not None:
-            self._lane.stop(cancel=cancel_futures)
-            if wait:
-                self._lane.join()
+            self._lane.stop()
+        if cancel_futures:  # Outside the lock, since it runs the futures' callbacks.
+            self._lane.stop(cancel=True)
+        if wait:
+            self._lane.join()
 
     def _is_over(self) -> bool:
-        return self._closed and (self._lane is None or self._lane.join(0))
+        return self._lane.stopped and self._lane.join(0)

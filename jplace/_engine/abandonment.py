@@ -1,41 +1,40 @@
-"""What becomes of an engine that is never closed."""
+"""The errors of an engine that is never closed: there is no caller left to raise them to."""
 
-import atexit
+import contextlib
 import sys
 import traceback
 import weakref
 
-from jplace._context import lanes
-from jplace._context.lanes import Lane
-from jplace._engine.scheduler import Scheduler
+from jplace._context import exiting
 from jplace._engine.variables import Failure
 from jplace._runtime import devices
 
-_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+_alive: set[weakref.ref["Unseen"]] = set()
 
 
-def watch(scheduler: Scheduler, own_lanes: dict[str, Lane]) -> None:
-    """Vars and pending operations hold the scheduler, so its end is the end of all the work."""
-    weakref.finalize(scheduler, _abandon, own_lanes, scheduler.unseen).atexit = False
-    _schedulers.add(scheduler)
+class Unseen:
+    """Only the scheduler holds it, since an error can refer to a var, and so to the scheduler."""
+
+    def __init__(self) -> None:
+        self.failures: dict[Failure, None] = {}
+        _alive.add(weakref.ref(self, _alive.discard))
+
+    def print(self) -> None:
+        failures, self.failures = self.failures, {}
+        for failure in failures:
+            if not (devices.forked() or isinstance(failure.error, exiting.ExitingError)):
+                text = "".join(traceback.format_exception(failure.fresh()))
+                with contextlib.suppress(OSError, ValueError, AttributeError):  # No stderr is left.
+                    sys.stderr.write(_HEADING + text)
+
+    __del__ = print
 
 
-def _abandon(own_lanes: dict[str, Lane], unseen: dict[Failure, None]) -> None:
-    for lane in own_lanes.values():
-        lane.stop()
-    _print_unseen(unseen)
+_HEADING = "jplace: an engine operation failed, and nobody waited for it:\n"
 
 
-def _print_unseen(unseen: dict[Failure, None]) -> None:
-    """The last resort for an engine that was never closed: there is no caller left to raise to."""
-    for failure in list(unseen):
-        print("jplace: an engine operation failed, and nobody waited for it:", file=sys.stderr)
-        traceback.print_exception(failure.fresh())
-    unseen.clear()
-
-
-@atexit.register
-def _at_exit() -> None:
-    lanes.stop_all()
-    for scheduler in () if devices.forked() else list(_schedulers):
-        _print_unseen(scheduler.unseen)
+@exiting.after_work.append
+def _print_all() -> None:
+    for reference in _alive.copy():
+        if (unseen := reference()) is not None:
+            unseen.print()

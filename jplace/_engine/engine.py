@@ -1,23 +1,23 @@
 """`Engine`: the calls that users make, checked and handed to the scheduler."""
 
 import abc
-import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from types import TracebackType
 from typing import Any, Self
 
 from jplace._context.lanes import JobQueue, Lane
-from jplace._engine import abandonment, checks
+from jplace._engine import checks
 from jplace._engine.checks import Vars
 from jplace._engine.computing import Computation, needs_moving
-from jplace._engine.operation import AsyncOperation, Operation, Tidying
+from jplace._engine.operation import AsyncOperation, Deletion, Operation, Tidying
 from jplace._engine.scheduler import Scheduler
 from jplace._engine.tracing import Trace
 from jplace._engine.variables import FnProperty, Operator, Var
 from jplace._errors import ArgumentError, EngineError, annotate, require_callable
+from jplace._lifetime.blocks import Block, Scope, is_collection
 from jplace._place.current import as_place, executing_place
 from jplace._place.place import Place, PlaceLike
 from jplace._runtime import devices, thread_state
@@ -43,7 +43,6 @@ class Engine(abc.ABC):
         self._routes: dict[tuple[Place, str], tuple[JobQueue, Device]] = {}
         self._lanes: dict[str, Lane] = {}
         self._numbers = itertools.count()
-        abandonment.watch(self._scheduler, self._lanes)
 
     @abc.abstractmethod
     def _lane_for(self, place: Place, role: str) -> JobQueue:
@@ -55,7 +54,10 @@ class Engine(abc.ABC):
 
     def _lane(self, name: str, workers: int) -> Lane:
         if name not in self._lanes:
-            self._lanes[name] = Lane(name, workers)
+            lane = Lane(name, workers)
+            lane.stop_with(self._scheduler)  # Which vars and pending operations hold.
+            self._lanes[name] = lane
+        self._lanes[name].start()
         return self._lanes[name]
 
     def _route(self, place: Place, role: str) -> tuple[JobQueue, Device]:
@@ -231,39 +233,39 @@ class Engine(abc.ABC):
             return None
         copies = var._copies = var._copies or {}
         key = place, thread_state.x64_enabled()  # Which decides whether NumPy values narrow.
-        copy = copies.get(key)
+        copy, unseen = copies.get(key), scheduler.unseen.failures
         # A failed move is tried again once its error has been seen, and not before: how many
         # errors there are must not depend on timing.
-        if copy is None or (copy._failure is not None and copy._failure not in scheduler.unseen):
+        if copy is None or (copy._failure is not None and copy._failure not in unseen):
             lane, _ = self._route(place, "copy")
-            copy = copies[key] = Var(scheduler, None, f"{var.name} on {place}")
+            copy = Var(scheduler, None, f"{var.name} on {place}")
             move, name = call.mover(var, copy), f"move {var.name} to {place}"
             scheduler.enqueue(
                 Operation(scheduler, move, [var], [copy], lane, state, name, priority)
             )
+            copies[key] = copy  # Only now is it sure to get its value.
         return copy
 
     def reset(self, var: Var, value: Any = None) -> None:
         """Clears `var`'s failure and gives it `value`. Ordered as a write."""
-        self._tidy("reset", var, functools.partial(_reset, var, snapshot_of(value)))
+        self._tidy(Tidying, "reset", var, functools.partial(_reset, var, snapshot_of(value)))
 
     def delete_variable(self, var: Var, fn: Callable[[], Any] | None = None) -> None:
         """After the var's earlier users, even failed ones, calls `fn()` and drops the value."""
         if fn is not None:
             require_callable(fn)
-        self._tidy("delete", var, functools.partial(_delete, var, fn))
+        self._tidy(Deletion, "delete", var, functools.partial(_delete, var, fn))
 
-    def _tidy(self, verb: str, var: Var, work: Callable[[], None]) -> None:
+    def _tidy(self, kind: type[Tidying], verb: str, var: Var, work: Callable[[], None]) -> None:
         devices.refuse_forked()
         scheduler = self._scheduler
         written = checks.own_vars(scheduler, [var])
         lane, device = self._route(self._tidying_place(), "priority")
         state = thread_state.capture_for(device)
-        op = Tidying(scheduler, work, (), written, lane, state, f"{verb} {var.name}")
+        op = kind(scheduler, work, (), written, lane, state, f"{verb} {var.name}")
         with scheduler.lock:
             scheduler.require_usable((), written)  # No wait for room: finalizers delete.
             scheduler.enqueue(op)
-            var._deleted = verb == "delete"
         scheduler.run_inline()
 
     def _tidying_place(self) -> Place:
@@ -302,24 +304,30 @@ class Engine(abc.ABC):
             )
         self._scheduler.run_inline()
 
-    @contextlib.contextmanager
-    def trace(self, path: str | os.PathLike[str]) -> Iterator[None]:
+    def trace(self, path: str | os.PathLike[str]) -> Block[None]:
         """Writes the operations pushed in the block to a Chrome trace, which Perfetto opens.
 
         Leaving waits for them, but raises none of their errors.
         """
+        return Block(self._trace, path)
+
+    def _trace(self, scope: Scope, path: str | os.PathLike[str]) -> None:
         self._before_waiting()
         scheduler, trace = self._scheduler, Trace()
-        with open(path, "w", encoding="utf-8") as file:  # Now, so that a bad path costs no run.
-            with scheduler.lock:
-                scheduler.traces += (trace,)
-            try:
-                yield
-                scheduler.wait_for_pushed()
-            finally:
-                with scheduler.lock:
-                    scheduler.traces = tuple(t for t in scheduler.traces if t is not trace)
-                trace.write(file)
+        file = open(path, "w", encoding="utf-8")  # noqa: SIM115  # Now: a bad path costs no run.
+        scope.undo(file.close)
+        scope.undo(scheduler.traces.pop, trace, None)
+        scheduler.traces[trace] = None
+
+        def write(error: BaseException | None) -> None:
+            with file:
+                try:
+                    if error is None:
+                        scheduler.wait_for_pushed()
+                finally:
+                    trace.write(file)
+
+        scope.before_exit = write
 
     def close(self) -> None:
         """Waits for all, stops the threads, and raises what nobody has seen. Safe to repeat."""
@@ -349,10 +357,17 @@ class Engine(abc.ABC):
             self.close()
         elif not devices.forked():
             # Whoever presses Ctrl-C, or has given up waiting, does not want to wait again.
-            self._stop(wait=not isinstance(error, KeyboardInterrupt | TimeoutError))
-            for other in self._scheduler.take_unseen():
+            is_impatient = isinstance(error, KeyboardInterrupt | TimeoutError)
+            self._stop(wait=not (is_impatient or is_collection(error)))
+            if not is_collection(error):  # Nobody would see the notes.
+                self._note_unseen(error)
+
+    def _note_unseen(self, error: BaseException) -> None:
+        with self._scheduler.lock:
+            for other in self._scheduler.unseen_errors():
                 if other is not error:
                     annotate(error, f"An engine operation had also failed, with {other!r}.")
+            self._scheduler.unseen.failures = {}
 
 
 def _nothing() -> None:

@@ -1,15 +1,13 @@
 """The three engines, which differ only in where a ready operation runs."""
 
+import heapq
 import inspect
-import threading
-import weakref
 from collections.abc import Callable
 
 from jplace._context.lanes import JobQueue
 from jplace._context.pool import DeviceContextPool
 from jplace._engine.engine import Engine
 from jplace._engine.operation import Operation
-from jplace._engine.scheduler import Scheduler
 from jplace._errors import SettingsError
 from jplace._place.current import current_place, is_accelerator
 from jplace._place.place import Place
@@ -30,8 +28,9 @@ class _InlineQueue(JobQueue):
 
     def __init__(self) -> None:
         super().__init__()
-        self._turn = threading.Lock()
-        self.scheduler: Callable[[], Scheduler | None] = lambda: None
+        self._is_running = False
+        # It stays through an interrupt, for the next caller to resume.
+        self._current: Operation | None = None
 
     def run(self) -> None:
         # Looking again after each turn catches what others left while they could not have one.
@@ -39,22 +38,22 @@ class _InlineQueue(JobQueue):
             op.scheduler.pass_on_interrupt(op)
 
     def _run_next(self) -> Operation | None:
+        # No call comes between the test and the assignments, and so no other thread.
+        if self._is_running or not (self._current or self._heap):
+            return None
+        op: Operation = self._current or self._heap[0][2]  # type: ignore[assignment]
         try:
-            if not (self._heap and self._turn.acquire(blocking=False)):
-                return None
-            try:
-                if isinstance(op := self._take(), Operation):
-                    with thread_state.applied(op.state):
-                        op.run()
-                    return op
-            finally:
-                self._turn.release()
-        except BaseException:  # Ctrl-C between two steps here leaves an operation half run.
-            if (scheduler := self.scheduler()) is not None:
-                scheduler.abort()
-                scheduler.inside.operation = None
-            raise
-        return self._run_next()
+            self._is_running = True
+            if self._current is None:
+                self._current = op
+                heapq.heappop(self._heap)
+            with thread_state.applied(op.state):
+                op.run_or_resume()
+            self._current = None
+        finally:
+            op.scheduler.inside.operation = None
+            self._is_running = False
+        return op
 
 
 class NaiveEngine(Engine):
@@ -63,7 +62,6 @@ class NaiveEngine(Engine):
     def __init__(self, *, max_pending: int | None = 1024) -> None:
         self._queue = _InlineQueue()
         super().__init__(max_pending)
-        self._queue.scheduler = weakref.ref(self._scheduler)
 
     def _inline_runner(self) -> Callable[[], None]:
         return self._queue.run

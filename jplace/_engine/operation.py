@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
 from jplace._context import outcomes
-from jplace._context.lanes import Job, JobQueue
+from jplace._context.lanes import Job, JobQueue, Lane
 from jplace._engine.variables import Failure, Var
 from jplace._errors import ArgumentError, EngineError
 from jplace._runtime import thread_state
@@ -23,13 +22,20 @@ class Operation(Job):
     __slots__ = (
         "always",
         "blockers",
+        "error",
+        "failure",
         "fn",
+        "has_ended",
+        "has_returned",
+        "inherited",
+        "is_taken",
         "lane",
         "name",
         "order",
         "priority",
         "reads",
         "scheduler",
+        "skipped",
         "started",
         "state",
         "traces",
@@ -40,6 +46,7 @@ class Operation(Job):
     order: int
     blockers: int  # How many of its vars have not been granted yet.
     traces: tuple[Trace, ...]
+    failure: Failure | None  # What it marks its vars with, once it has ended.
 
     def __init__(
         self,
@@ -62,38 +69,58 @@ class Operation(Job):
         self.name = name
         self.priority = priority
         self.always = always
-        self.started = False
+        self.is_taken = self.started = self.skipped = self.has_returned = self.has_ended = False
+        self.error: BaseException | None = None
+        self.inherited: Failure | None = None
 
     def run(self) -> None:
+        if not self.is_taken:  # A repair may have queued it twice.
+            self.is_taken = True
+            self.run_or_resume()
+        del self  # An error's traceback holds this frame, and must not hold the engine.
+
+    def run_or_resume(self) -> None:
+        """After an interrupt, another call goes on from there. The function runs only once."""
         scheduler = self.scheduler
-        if scheduler.aborted:
+        if self.has_returned or (scheduler.aborted and not self.started):
             return
-        self.started = True
-        inherited = self.inherited_failure() if scheduler.ever_failed else None
-        skip = inherited is not None and not self.always
-        spans = [trace.begin(self) for trace in self.traces] if self.traces else ()
-        error = None
         # Until the very end: a finalizer that pushes must not wait for this operation's room.
         scheduler.inside.operation = self
-        if not skip:
-            try:
-                thread_state.adopt(self.state)
-                self._call()
-            except BaseException as raised:
-                error = outcomes.stripped(raised)
+        if not self.started:
+            self._start()
+        if self.error is not None:
+            outcomes.stripped(self.error)
         self.fn = None  # Before anyone is told: a closure can hold device memory.
-        for span in spans:
-            span.end("skipped" if skip else "failed" if error else "done")
-        self._returned(error, inherited, skip)
+        if type(self.lane) is Lane:
+            scheduler.returned_on_worker(self)
+        else:
+            scheduler.returned(self)
         scheduler.inside.operation = None
-        del self, scheduler  # An error's traceback holds this frame, and must not hold the engine.
+        del self, scheduler
+
+    def _start(self) -> None:
+        if self.scheduler.ever_failed:
+            self.inherited = self.inherited_failure()
+            self.skipped = self.inherited is not None and not self.always
+        spans = [trace.begin(self) for trace in self.traces] if self.traces else ()
+        try:
+            self.started = True
+            if not self.skipped:
+                if type(self.lane) is Lane:
+                    thread_state.adopt(self.state)
+                self._call()
+        except BaseException as error:
+            self.error = error
+        for span in spans:
+            span.end("skipped" if self.skipped else "done" if self.error is None else "failed")
+        del self
 
     def _call(self) -> None:
         if (result := self.fn()) is not None:
             outcomes.land(result, None)
 
-    def _returned(self, error: BaseException | None, inherited: Failure | None, skip: bool) -> None:
-        self.scheduler.finish(self, error, inherited)
+    def ends_on_return(self) -> bool:
+        return True
 
     def inherited_failure(self) -> Failure | None:
         """The earliest failure among its vars, none of which can change while it holds them."""
@@ -104,28 +131,23 @@ class Operation(Job):
 class AsyncOperation(Operation):
     """Ends at `on_complete`, which may come before or after its function returns."""
 
-    __slots__ = ("_once",)
+    __slots__ = ()
 
     def _call(self) -> None:
-        self._once = threading.Lock()
         self.fn(self._on_complete)
 
     def _on_complete(self, error: BaseException | None = None) -> None:
         if not isinstance(error, BaseException | None):
             raise ArgumentError(f"on_complete takes an exception or nothing, got {error!r}.")
-        if not self._once.acquire(blocking=False):
+        if not self.scheduler.completed(self, error):
             raise EngineError(
                 f"on_complete of {self.name!r} was called twice, or after the function had "
                 "raised. The operation has ended already; call it exactly once."
             )
-        self.scheduler.finish(self, error, self.inherited_failure(), returned=False)
         self.scheduler.run_inline()
 
-    def _returned(self, error: BaseException | None, inherited: Failure | None, skip: bool) -> None:
-        if skip or (error is not None and self._once.acquire(blocking=False)):
-            self.scheduler.finish(self, error, inherited)
-        else:
-            self.scheduler.returned_unfinished(self, error)
+    def ends_on_return(self) -> bool:
+        return not self.has_ended and (self.skipped or self.error is not None)
 
 
 class Tidying(Operation):
@@ -135,3 +157,9 @@ class Tidying(Operation):
 
     def inherited_failure(self) -> None:
         return None
+
+
+class Deletion(Tidying):
+    """From its push on, nothing more may use its var."""
+
+    __slots__ = ()

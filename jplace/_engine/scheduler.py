@@ -7,19 +7,24 @@ Guarantees:
 - A failure marks the written vars. It spreads through the operations that it skips, and is
   recorded once.
 - Nothing recurses: an operation that ends only puts others in their lanes.
+- The facts are the pending operations, in order, and each var's version. Who holds a var and who
+  waits for it follow from them, and are worked out again after an interrupt.
 """
 
 import dataclasses
+import math
 import threading
 import time
 from collections.abc import Callable, Collection
 from typing import Any
 
 from jplace._engine import diagnosis
-from jplace._engine.operation import Operation
+from jplace._engine.abandonment import Unseen
+from jplace._engine.operation import Deletion, Operation
 from jplace._engine.tracing import Trace
 from jplace._engine.variables import Failure, Var
 from jplace._errors import EngineError, annotate
+from jplace._lifetime.monitor import Monitor, Repairable, change
 
 
 class _Inside(threading.local):
@@ -34,27 +39,26 @@ class _Wait:
     outcome: tuple[Any, Failure | None] | None = None
 
 
-class Scheduler:
+class Scheduler(Repairable):
     def __init__(self, max_pending: int | None, run_inline: Callable[[], None]) -> None:
-        # Reentrant, because dropping a value can run a finalizer that calls the engine.
-        self.lock = threading.RLock()
+        super().__init__(Monitor())
         self.inside = _Inside()
         self.run_inline = run_inline
         self.closed = False
         self.ever_failed = False
-        self.unseen: dict[Failure, None] = {}
-        self.traces: tuple[Trace, ...] = ()
+        self.unseen = Unseen()
+        self.traces: dict[Trace, None] = {}
         self._max_pending = float("inf") if max_pending is None else max_pending
         self._pending: dict[int, Operation] = {}
-        self._active = 0  # Operations that are in a lane or whose function is running.
+        self._active: set[Operation] = set()  # Those in a lane, or whose function is running.
         self._pushed = 0
-        self.aborted = False
-        self._waits: dict[Var, list[_Wait]] = {}
-        # Each sleeper is woken only once its own condition holds, not at every operation.
-        self._sleepers: dict[threading.Condition, Callable[[], bool]] = {}
+        self.aborted = self._has_dropped_work = False
+        self._waits: dict[_Wait, Var] = {}
 
     def admit(self, reads: Collection[Var], writes: Collection[Var]) -> None:
         """Waits for room and checks that a push may go ahead. The caller holds the lock."""
+        if self._needs_repair:
+            self.repair_if_needed()
         if len(self._pending) >= self._max_pending and self.inside.operation is None:
             self._sleep_until(self._has_room, None)
         self.require_usable(reads, writes)
@@ -73,22 +77,19 @@ class Scheduler:
     def require_open(self) -> None:
         if self.closed:
             raise EngineError(
-                "This engine has been closed, by close(), by an error in its with block or by an "
-                "interrupted push. Make a new one with create_engine()."
+                "This engine has been closed, by close() or by an error in its with block. Make a "
+                "new one with create_engine()."
             )
 
+    @change
     def enqueue(self, op: Operation) -> None:
-        """The caller holds the lock. No var may be in `op` twice."""
-        try:
-            self._register(op)
-        except BaseException:  # Ctrl-C. Half an operation would hold its vars for ever.
-            self.abort()
-            raise
+        """No var may be in `op` twice."""
+        op.traces = (*self.traces,)
+        op.order = self._pushed = self._pushed + 1
+        self._pending[op.order] = op
+        self._register(op)
 
     def _register(self, op: Operation) -> None:
-        op.order = self._pushed = self._pushed + 1
-        op.traces = self.traces
-        self._pending[op.order] = op
         blockers = 0
         for var in op.reads:
             if var._users < 0 or var._queue:
@@ -99,63 +100,98 @@ class Scheduler:
         for var in op.writes:
             var._pushed_writes += 1
             var._copies = var._home = None
+            if type(op) is Deletion:
+                var._deleted = True
             if var._users:
                 var._queue.append((op, True))
                 blockers += 1
             else:
                 var._users = -1
         op.blockers = blockers
-        if not blockers:
-            self._active += 1
+        if not (blockers or op.started):
+            self._active.add(op)
             op.lane.put(op, op.order, op.priority)
 
-    def finish(
-        self,
-        op: Operation,
-        error: BaseException | None,
-        inherited: Failure | None,
-        returned: bool = True,
-    ) -> None:
-        """Ends `op` and grants its vars onward. `returned`: its function has just ended too."""
+    def _repair(self) -> None:
+        pending = list(self._pending.values())
+        for op in pending:
+            if op.has_ended and not self.aborted:
+                self._write(op)
+        for var in {var for op in pending for var in (*op.reads, *op.writes)}:
+            var._users = 0
+            var._queue.clear()
+            if not self.aborted:
+                var._pushed_writes = var._version
+        self._pending = {op.order: op for op in pending if not (op.has_ended or self.aborted)}
+        self._active = {op for op in self._active if not (op.has_returned or self.aborted)}
+        for op in list(self._pending.values()):
+            self._register(op)
+
+    def returned_on_worker(self, op: Operation) -> None:
+        # A thread that blocks on the lock gets it before it has the GIL back. The pusher then
+        # blocks in turn, and from there on the two switch threads at every operation.
+        while not self.lock.acquire(False):
+            time.sleep(0)
         try:
-            # A thread that blocks on the lock gets it before it has the GIL back. The pusher then
-            # blocks in turn, and from there on the two switch threads at every operation.
-            while not self.lock.acquire(False):
-                time.sleep(0)
-            failure = inherited if error is None else self._record(op, error)
-            if self.aborted:
-                return
-            for var in op.reads:
-                var._users -= 1
-                if var._queue and not var._users:
-                    self._grant(var)
-            for var in op.writes:
-                var._version += 1
-                var._users = 0
-                if failure is not None and var._failure is None:
-                    var._failure = failure
-                if self._waits:
-                    for wait in self._waits.get(var, ()):
-                        if wait.version == var._version:
-                            wait.outcome = var._value, var._failure
-                if var._queue:
-                    self._grant(var)
-            op.reads = op.writes = ()
-            var = None  # type: ignore[assignment]  # Unreachable values go before anyone wakes.
-            del self._pending[op.order]
-            self._active -= returned
-            if self._sleepers:
-                self._wake()
+            self.returned(op)
         finally:
             self.lock.release()
 
-    def returned_unfinished(self, op: Operation, error: BaseException | None) -> None:
-        """An asynchronous function has ended. An error that follows `on_complete` marks nothing."""
-        with self.lock:
-            if error is not None:
-                self._record(op, error)
-            self._active -= 1
-            self._wake()
+    @change
+    def returned(self, op: Operation) -> None:
+        """Its function has ended. An error that follows `on_complete` marks nothing."""
+        ends = op.ends_on_return()
+        own = None if op.error is None else _failure(op, op.error)
+        op.has_returned, op.error = True, None
+        if own is not None:
+            self.unseen.failures[own], self.ever_failed = None, True
+        if ends:
+            op.failure, op.has_ended = own or op.inherited, True
+            self._release(op)
+        self._active.discard(op)
+        if self.lock.sleepers:
+            self.lock.notify()
+
+    @change
+    def completed(self, op: Operation, error: BaseException | None) -> bool:
+        """Ends an asynchronous operation, unless it has ended already."""
+        if op.has_ended:
+            return False
+        own = None if error is None else _failure(op, error)
+        if own is not None:
+            self.unseen.failures[own], self.ever_failed = None, True
+        op.failure, op.has_ended = own or op.inherited, True
+        self._release(op)
+        self.lock.notify()
+        return True
+
+    def _release(self, op: Operation) -> None:
+        """Grants the vars of an operation that has ended onward."""
+        if self.aborted:
+            return
+        self._write(op)
+        for var in op.reads:
+            var._users -= 1
+            if var._queue and not var._users:
+                self._grant(var)
+        for var in op.writes:
+            var._users = 0
+            if var._queue:
+                self._grant(var)
+        del self._pending[op.order]
+        op.reads = op.writes = ()
+
+    def _write(self, op: Operation) -> None:
+        """Safe to repeat."""
+        for var in op.writes:
+            if var._written_by != op.order:
+                var._written_by, var._version = op.order, var._version + 1
+                if var._failure is None:
+                    var._failure = op.failure
+            if self._waits:
+                for wait, waited_for in self._waits.copy().items():
+                    if waited_for is var and wait.version == var._version:
+                        wait.outcome = var._value, var._failure
 
     def _grant(self, var: Var) -> None:
         """Gives a free var to the next write, or to all the reads before it."""
@@ -168,44 +204,45 @@ class Scheduler:
             var._users += -1 if writes else 1
             op.blockers -= 1
             if not op.blockers:
-                self._active += 1
+                self._active.add(op)
                 op.lane.put(op, op.order, op.priority)
-
-    def _record(self, op: Operation, error: BaseException) -> Failure:
-        annotate(error, f"Raised by the engine operation {op.name!r}.")
-        failure = Failure(error, error.__traceback__, op.order)
-        self.unseen[failure] = None
-        self.ever_failed = True
-        return failure
 
     def wait_for_var(self, var: Var, timeout: float | None) -> Any:
         with self.lock:
+            self.repair_if_needed()
             wait = _Wait(var._pushed_writes)
             if wait.version == var._version:
                 wait.outcome = var._value, var._failure
-            self._waits.setdefault(var, []).append(wait)
             try:
+                self._waits[wait] = var
                 self._wait(lambda: wait.outcome is not None, timeout, repr(var))
             finally:
-                self._waits[var].remove(wait)
-                if not self._waits[var]:
-                    del self._waits[var]
+                del self._waits[wait]
             assert wait.outcome is not None
             value, failure = wait.outcome
-            if failure is None:
-                return value
-            self.unseen.pop(failure, None)
-        raise failure.fresh()
+            if failure is not None:
+                self._raise(failure)
+            return value
+
+    def _raise(self, failure: Failure) -> None:
+        error = failure.fresh()
+        if failure in self.unseen.failures:  # No call from here on: an interrupt would lose it.
+            del self.unseen.failures[failure]
+        raise error
 
     def wait_for_all(self, timeout: float | None, *, then_close: bool = False) -> None:
         with self.lock:
-            self._wait(lambda: not (self._pending or self._active), timeout, "all operations")
+            self._wait(self._is_idle, timeout, "all operations")
             self.closed |= then_close
-            errors = self.take_unseen()
-        if len(errors) > 1:
-            raise BaseExceptionGroup(f"{len(errors)} engine operations failed", errors)
-        if errors:
-            raise errors[0]
+            errors = self.unseen_errors()
+            if len(errors) > 1:
+                errors = [BaseExceptionGroup(f"{len(errors)} engine operations failed", errors)]
+            self.unseen.failures = {}
+            if errors:
+                raise errors[0]
+
+    def _is_idle(self) -> bool:
+        return not (self._pending or self._active or self._has_dropped_work)
 
     def wait_for_pushed(self) -> None:
         """Waits until all that was pushed so far has ended, or nothing is left that could run."""
@@ -218,30 +255,21 @@ class Scheduler:
     def pass_on_interrupt(self, op: Operation) -> None:
         """Ctrl-C in an operation that ran on the caller's thread was meant for the caller."""
         with self.lock:
-            last = next(reversed(self.unseen), None)
-            if (
-                last is None
-                or last.order != op.order
-                or not isinstance(last.error, KeyboardInterrupt)
-            ):
-                return
-            del self.unseen[last]
-        raise last.fresh()
+            last = next(reversed(self.unseen.failures), None)
+            if last and last.order == op.order and isinstance(last.error, KeyboardInterrupt):
+                self._raise(last)
 
-    def take_unseen(self) -> list[BaseException]:
-        failures = sorted(self.unseen, key=lambda failure: failure.order)
-        self.unseen.clear()
+    def unseen_errors(self) -> list[BaseException]:
+        failures = sorted(self.unseen.failures.copy(), key=lambda failure: failure.order)
         return [failure.fresh() for failure in failures]
 
+    @change
     def abort(self) -> None:
         """Closes at once: unstarted operations are dropped, and running ones release nothing."""
-        with self.lock:
-            self.closed = self.aborted = True
-            for op in self._pending.values():
-                for var in (*op.reads, *op.writes):
-                    var._queue.clear()
-            self._pending.clear()
-            self._wake()
+        self._has_dropped_work |= bool(self._pending or self._active)
+        self.closed = self.aborted = True
+        self._repair()
+        self.lock.notify_all()
 
     def _wait(self, done: Callable[[], bool], timeout: float | None, what: str) -> None:
         if not self._sleep_until(done, timeout):
@@ -254,20 +282,18 @@ class Scheduler:
 
     def _sleep_until(self, done: Callable[[], bool], timeout: float | None) -> bool:
         """Gives up the lock while it sleeps. False on a timeout; an abort ends it too."""
-        deadline = None if timeout is None else time.monotonic() + timeout
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self.repair_if_needed()
         while not (done() or self.aborted):
-            if deadline is not None and time.monotonic() >= deadline:
+            if (left := deadline - time.monotonic()) <= 0:
                 return False
-            alarm = threading.Condition(self.lock)
-            self._sleepers[alarm] = done
-            try:
-                alarm.wait(None if deadline is None else deadline - time.monotonic())
-            finally:
-                self._sleepers.pop(alarm, None)
+            self.lock.wait(done, left)
+            self.repair_if_needed()
+            if not done():  # An interrupt may have left the work of another thread to this one.
+                self.lock.call_unlocked(self.run_inline)
         return True
 
-    def _wake(self) -> None:
-        for alarm, done in list(self._sleepers.items()):
-            if self.aborted or done():
-                del self._sleepers[alarm]
-                alarm.notify()
+
+def _failure(op: Operation, error: BaseException) -> Failure:
+    annotate(error, f"Raised by the engine operation {op.name!r}.")
+    return Failure(error, error.__traceback__, op.order)

@@ -59,6 +59,7 @@ class Var:
         "_users",
         "_value",
         "_version",
+        "_written_by",
         "name",
     )
 
@@ -67,6 +68,7 @@ class Var:
         self._owner = owner
         self._value = value
         self._version = 0
+        self._written_by = 0  # The order of the operation that made this version.
         self._pushed_writes = 0
         self._deleted = False
         self._failure: Failure | None = None

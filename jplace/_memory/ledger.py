@@ -1,15 +1,15 @@
 """What jplace has placed in each memory, and the limits that its transfers obey."""
 
-import contextlib
 import functools
 import itertools
 import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from jplace._lifetime.blocks import Block, Scope
 from jplace._memory import pinned
 from jplace._place.current import as_place
 from jplace._place.locate import place_of_memory
@@ -29,6 +29,7 @@ class _Claim(weakref.ref[Any]):
 
 
 _MOST_DEAD = 64  # They are cheaper to forget together.
+_AT_EACH_END = 16
 
 
 class Account:
@@ -49,7 +50,7 @@ class Account:
         # The configured one under None, and one for each open `memory_limit`.
         self.limits: dict[object, Any] = {None: math.inf if configured is None else configured}
         self.plain_limit: float = -1  # What `placed` may reach with no further check.
-        self.watchers: list[Callable[[], None]] = []  # Called after each transfer.
+        self.watchers: dict[Callable[[], None], None] = {}  # Called after each transfer.
         self.stores: weakref.WeakSet[Any] = weakref.WeakSet()  # Each has `idle_bytes` here.
         self.placed = 0
         self.peak_seen = 0
@@ -63,11 +64,17 @@ class Account:
         self.note_limits()
 
     def note_limits(self) -> None:
-        with lock:
-            if not (self.has_stats or self.is_pinned):
-                tightest = min(self.limits.values())
-                counts_dropped = self.asks_the_driver and tightest != math.inf
-                self.plain_limit = -1 if counts_dropped else tightest
+        """Takes no lock, since a collection may end a limit."""
+        while not (self.has_stats or self.is_pinned):
+            tightest = min(self.limits.values())
+            counts_dropped = self.asks_the_driver and tightest != math.inf
+            self.plain_limit = -1 if counts_dropped else tightest
+            if tightest == min(self.limits.values()):  # Else another thread has changed them.
+                return
+
+    def end_limit(self, key: object) -> None:
+        self.limits.pop(key, None)
+        self.note_limits()
 
     def limit(self) -> int | None:
         """The tightest of the open limits and the configured one."""
@@ -104,12 +111,25 @@ class Account:
 
     def recount(self) -> list[int]:
         """The live arrays' sizes. Linear: deletion and donation fire no weakref callback."""
-        for claim in [c for c in self._claims if (array := c()) is None or array.is_deleted()]:
-            self.dropped += self._claims.pop(claim)
-            self.last_drop = time.monotonic()
+        self._forget_deleted(self._claims)
         sizes = list(self._claims.values())
         self.placed = sum(sizes)
         return sizes
+
+    def recount_ends(self) -> None:
+        """In constant time: the oldest and the newest arrays, which are the likeliest to go."""
+        self._forget_deleted(itertools.islice(self._claims, _AT_EACH_END))
+        self._forget_deleted(itertools.islice(reversed(self._claims), _AT_EACH_END))
+
+    def _forget_deleted(self, claims: Iterable[_Claim]) -> None:
+        for claim in [c for c in list(claims) if (array := c()) is None or array.is_deleted()]:
+            nbytes = self._claims.pop(claim, 0)
+            self.placed -= nbytes
+            self.dropped += nbytes
+            self.last_drop = time.monotonic()
+
+    def array_count(self) -> int:
+        return len(self._claims)
 
 
 _accounts: dict[Memory, Account] = {}
@@ -131,6 +151,13 @@ def describe(place: Place) -> str:
     return f"{place} (virtual)" if devices.is_virtual(place.device) else str(place)
 
 
+def note_deleted(array: Any) -> None:
+    """For an array that jplace deletes itself, which need not wait for a recount."""
+    for claim in weakref.getweakrefs(plain(array)):
+        if type(claim) is _Claim:
+            claim.__callback__(claim)
+
+
 _originals: dict[int, tuple[Any, weakref.ref[Any]]] = {}  # By the id of an alias.
 
 
@@ -142,8 +169,7 @@ def count_through(alias: Any, array: Any) -> None:
     _originals[id(alias)] = original, weakref.ref(alias, forget)
 
 
-@contextlib.contextmanager
-def memory_limit(place: PlaceLike | None, size: Size) -> Iterator[None]:
+def memory_limit(place: PlaceLike | None, size: Size) -> Block[None]:
     """A budget for a block: a jplace transfer that would pass it raises `OutOfMemoryError`.
 
     It holds for every thread, and the tightest limit wins. It counts what XLA's allocator has in
@@ -153,12 +179,12 @@ def memory_limit(place: PlaceLike | None, size: Size) -> Iterator[None]:
       place: whose memory to limit; None is the current place.
       size: bytes, or a string such as "512MiB". A bad one raises `SettingsError`.
     """
+    return Block(_limit, place, size)
+
+
+def _limit(scope: Scope, place: PlaceLike | None, size: Size) -> None:
     nbytes = parse_size(size, "size", allow_zero=True)
     limited, key = account_of(as_place(place)), object()
-    try:
-        limited.limits[key] = nbytes
-        limited.note_limits()
-        yield
-    finally:
-        limited.limits.pop(key, None)
-        limited.note_limits()
+    scope.undo(limited.end_limit, key)
+    limited.limits[key] = nbytes
+    limited.note_limits()

@@ -25,6 +25,7 @@ class RefusedError(OutOfMemoryError):
     def __init__(self, account: Account, text: str) -> None:
         super().__init__(text)
         self.account = account
+        self.arrays_counted = account.array_count()
 
 
 class NotYetFreedError(RefusedError):
@@ -55,6 +56,8 @@ def check(
     if not nbytes:
         return None
     flying = sum(in_flight(account))
+    if account.placed + flying + nbytes > limit:
+        account.recount_ends()
     if account.placed + flying + nbytes > limit:
         account.recount()
         if account.placed + flying + nbytes > limit:

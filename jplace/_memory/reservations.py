@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from jplace._errors import OutOfMemoryError
-from jplace._memory import refusals
+from jplace._memory import refusals, repeats
 from jplace._memory.ledger import Account, lock
 from jplace._memory.refusals import NotYetFreedError, RefusedError, StillInUseError
 from jplace._runtime import buffers, capacity, error_texts
@@ -37,7 +37,8 @@ def run_reserved(
     `has_fallback` says that the caller has somewhere else to go, so pinning is by choice.
     Raises `RefusedError`.
     """
-    key, watchers = object(), []
+    key = object()
+    watchers: list[Callable[[], None]] = []
     try:
         with lock:
             # The usual case, in line because each call would add 3% to a small `put`.
@@ -93,6 +94,21 @@ def _admit(charges: Sequence[Charge], has_fallback: bool, key: object) -> None:
     for accounts, sizes, *_ in charges:
         for account in accounts:
             demand[account] = demand.get(account, []) + sizes
+    if has_fallback:
+        with lock:
+            for account, sizes in demand.items():
+                repeats.refuse_again(account, sizes)
+    try:
+        _open_when_room(charges, demand, has_fallback, key)
+    except RefusedError as refusal:
+        if has_fallback and not _in_flight(refusal.account):
+            repeats.note(refusal, demand[refusal.account])
+        raise
+
+
+def _open_when_room(
+    charges: Sequence[Charge], demand: dict[Account, list[int]], has_fallback: bool, key: object
+) -> None:
     attempts = itertools.count()
     while True:
         try:
@@ -126,7 +142,9 @@ def _wait_for_xla(refusal: NotYetFreedError) -> bool:
     Queued work keeps its inputs and temporaries, and a copy its result, until it has run.
     """
     account, memory = refusal.account, refusal.account.memory
-    if buffers.live_bytes(memory) > refusal.most_in_use:
+    live = buffers.live_sizes(memory)
+    refusal.arrays_counted = max(refusal.arrays_counted, len(live))
+    if sum(live) > refusal.most_in_use:
         return False
     Fence.after_programs(memory[0]).wait()
     began, before = time.monotonic(), capacity.allocator_stats(*memory)

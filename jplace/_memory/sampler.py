@@ -1,10 +1,10 @@
 """Calls a measurement on a timer and after transfers, within a small share of the time."""
 
-import atexit
-import threading
 import time
 from collections.abc import Callable
 
+from jplace._lifetime.monitor import Monitor
+from jplace._lifetime.threads import Worker
 from jplace._memory import ledger
 from jplace._memory.stats import MemoryStats, observe
 
@@ -17,82 +17,130 @@ _ALLOWANCE_S = (
 
 
 class Sampler:
-    """Observes the accounts that `find_accounts` gives, from the moment that it gives any."""
+    """Observes the accounts that `find_accounts` gives, from the moment that it gives any.
+
+    Any number of users share its samples and its thread, which runs while there is one.
+    """
+
+    name, finished = "sampler", 0
 
     def __init__(
         self,
         find_accounts: Callable[[], list[ledger.Account]],
         record: Callable[[list[MemoryStats]], None] = lambda _: None,
     ) -> None:
+        self.lock = Monitor()
         self._find_accounts = find_accounts
         self._record = record
         self._accounts: list[ledger.Account] = []
-        self._lock = threading.RLock()
-        self._stopped = threading.Event()
+        self._users: dict[object, int] = {}  # What was outside the ledger as each began.
+        self._worker: Worker | None = None
         self._paid_until = 0.0
-        # What was in use at the first and the highest sample, and outside the ledger at the last.
-        self._first = self._highest = self._unplaced = self._first_unplaced = 0
-        self._thread = threading.Thread(target=self._tick, name="jplace sampler", daemon=True)
+        # What was in use at the newest user's first and highest samples.
+        self._first = self._highest = 0
+        self._unplaced = 0  # What was in use outside the ledger at the last sample.
+        self._doubt = 0  # Grows with each likely peak that was none.
 
-    def start(self) -> None:
-        self._sample()
-        self._thread.start()
-        atexit.register(self.stop)  # A daemon thread inside JAX would crash the exit.
+    def start(self, user: object = None) -> None:
+        with self.lock:
+            self._users[user] = 0
+            self._first = self._highest = self._sample()
+            self._users[user], self._paid_until, self._doubt = self._unplaced, 0, 0
+            self._worker = self._worker or Worker(self.name)
+            self._worker.start(self, self._tick)
 
-    def stop(self) -> None:
-        if self._stopped.is_set():
-            return
-        atexit.unregister(self.stop)
-        self._stopped.set()
-        self._thread.join()
-        with self._lock:
+    def last_sample(self, user: object = None) -> None:
+        with self.lock:
             self._sample()
             # XLA frees a dropped array a moment later, which would pass for memory left behind.
             counted = [account.last_drop for account in self._accounts if account.has_stats]
             deadline = max(counted, default=0) + _FREEING_S
-            while self._unplaced > self._first_unplaced and time.monotonic() < deadline:
+            while self._unplaced > self._users.get(user, 0) and time.monotonic() < deadline:
                 time.sleep(0.001)
                 self._sample()
-            for account in self._accounts:
-                account.watchers.remove(self._transferred)
-            self._find_accounts, self._accounts = list, []  # A transfer may yet call back.
+
+    def leave(self, user: object = None) -> None:
+        """Does not wait."""
+        self._users.pop(user, None)
+        if not self._users:
+            self.lock.notify_all()
+
+    def join_if_unused(self) -> None:
+        with self.lock:
+            worker = self._worker
+            self.lock.wait_for(lambda: self._users or self._worker is None)
+            has_ended = self._worker is not worker
+        if worker is not None and has_ended:
+            worker.join()
+
+    def stop(self, *, cancel: bool = False) -> None:
+        """For all its users."""
+        if self._users and not cancel:
+            self.last_sample()
+        self._users.clear()
+        self.lock.notify_all()
+
+    def has_work(self) -> bool:
+        return False
 
     def _tick(self) -> None:
-        while not self._stopped.wait(max(_INTERVAL_S, self._paid_until - time.monotonic())):
-            self._sample()
+        with self.lock:
+            try:
+                while not self.lock.wait_for(lambda: not self._users, _INTERVAL_S):
+                    if time.monotonic() >= self._paid_until:
+                        self._paid_sample()
+            finally:
+                for account in self._accounts:
+                    account.watchers.pop(self._transferred, None)
+                self._worker = None
+                self.lock.notify_all()
 
     def _transferred(self) -> None:
-        affordable = self._paid_until - time.monotonic() < _ALLOWANCE_S / _SHARE
-        # A likely new peak is worth a count at any price. Asking for a sixteenth more each time
-        # keeps the number of such counts logarithmic.
-        likely = self._unplaced + self._placed()
-        if affordable or likely > self._highest + (self._highest - self._first) // 16:
-            self._sample()
+        if not self._users:
+            return
+        if self._paid_until - time.monotonic() < _ALLOWANCE_S / _SHARE:
+            self._paid_sample()
+        elif self._is_likely_peak() and self._is_likely_peak(checks_ends=True):
+            # Worth a count at any price. Asking for a sixteenth more each time, and for twice the
+            # error of each wrong guess, keeps the number of such counts logarithmic.
+            likely = self._unplaced + self._placed()
+            if (error := likely - self._paid_sample()) > self._doubt:
+                self._doubt = 2 * error
 
-    def _placed(self) -> int:
+    def _is_likely_peak(self, checks_ends: bool = False) -> bool:
+        margin = max((self._highest - self._first) // 16, self._doubt)
+        return self._unplaced + self._placed(checks_ends) > self._highest + margin
+
+    def _placed(self, checks_ends: bool = False) -> int:
         with ledger.lock:
             for account in self._accounts:
                 account.forget_dead()
+                if checks_ends:
+                    account.recount_ends()
         return sum(account.placed for account in self._accounts)
 
-    def _sample(self) -> None:
-        with self._lock:
+    def _paid_sample(self) -> int:
+        with self.lock:
             began = time.thread_time()
-            first = not self._accounts
-            accounts = self._accounts or self._find_accounts()
-            if not accounts:
-                return
-            found = observe(accounts, patient=False)
-            self._record(found)
-            in_use = sum(stats.in_use_bytes for stats in found)
-            if first:
-                self._accounts, self._first = accounts, in_use
-                for account in accounts:
-                    account.watchers.append(self._transferred)
-            else:
-                cost = time.thread_time() - began
-                self._paid_until = max(self._paid_until, time.monotonic()) + cost / _SHARE
-            self._highest = max(self._highest, in_use)
-            self._unplaced = in_use - self._placed()
-            if first:
-                self._first_unplaced = self._unplaced
+            in_use = self._sample()
+            cost = time.thread_time() - began
+            self._paid_until = max(self._paid_until, time.monotonic()) + cost / _SHARE
+            return in_use
+
+    def _sample(self) -> int:
+        """Gives the bytes in use. The caller holds the lock."""
+        accounts = self._accounts = self._accounts or self._find_accounts()
+        if not accounts:
+            return 0
+        found = observe(accounts, patient=False)
+        self._record(found)
+        with ledger.lock:
+            for account in accounts:
+                if self._users:
+                    account.watchers[self._transferred] = None
+                if not account.has_stats:  # Else a sample is cheap, and so is a wrong guess.
+                    account.recount()
+        in_use = sum(stats.in_use_bytes for stats in found)
+        self._highest = max(self._highest, in_use)
+        self._unplaced = in_use - self._placed()
+        return in_use

@@ -1,10 +1,11 @@
 """The peak of one block of code."""
 
-import contextlib
+import collections
+import itertools
 import time
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from jplace._lifetime.blocks import Block, Scope, is_collection
 from jplace._memory import ledger
 from jplace._memory.plots import new_axes, unit_for
 from jplace._memory.sampler import Sampler
@@ -19,36 +20,81 @@ if TYPE_CHECKING:
 _MOST_SAMPLES = 4096
 
 
+class _Samples:
+    """A stretch of one place's history."""
+
+    def __init__(self) -> None:
+        self.last: MemoryStats | None = None
+        self.highest = 0
+        self.limit: int | None = None
+        self.points: list[tuple[float, int]] = []
+
+    def add(self, now: MemoryStats) -> None:
+        self._extend(now, now.in_use_bytes, now.limit_bytes, [(time.monotonic(), now.in_use_bytes)])
+
+    def add_all(self, later: "_Samples") -> None:
+        if later.last is not None:
+            self._extend(later.last, later.highest, later.limit, later.points)
+
+    def _extend(
+        self, last: MemoryStats, highest: int, limit: int | None, points: list[tuple[float, int]]
+    ) -> None:
+        self.highest, self.last = max(self.highest, highest), last
+        self.limit = self.limit if limit is None else limit
+        self.points += points
+        while len(self.points) > _MOST_SAMPLES:  # Halve the history, and keep its peaks.
+            pairs = (self.points[n : n + 2] for n in range(0, len(self.points), 2))
+            self.points = [max(pair, key=lambda point: point[1]) for pair in pairs]
+
+
 class MemoryTrack:
     """What `track_memory` found. The figures are above the block's start, and final once it ends.
 
-    `exact` is true only where XLA's allocator reached a new peak inside the block. Otherwise
-    `peak_bytes` is the highest sample, and a brief spike may have been missed.
+    Attributes:
+      place: the place that was measured.
     """
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, others: "list[MemoryTrack]") -> None:
         self.place = place
-        self.peak_bytes = 0
-        self.delta_bytes = 0
-        self.exact = False
         self._began = time.monotonic()
         self._start: MemoryStats | None = None
-        self._limit: int | None = None
-        self._samples: list[tuple[float, int]] = []
+        # A sample goes only to the newest open track, so that nesting costs nothing for each.
+        self._own = _Samples()
+        self._open = others  # The place's open tracks, the oldest first; none once this has ended.
 
-    def _record(self, found: list[MemoryStats]) -> None:
-        (now,) = found
-        start = self._start = self._start or now
-        self._limit = self._limit if now.limit_bytes is None else now.limit_bytes
-        self.delta_bytes = now.in_use_bytes - start.in_use_bytes
-        self.peak_bytes = max(self.peak_bytes, self.delta_bytes)
+    def _samples(self) -> _Samples:
+        newer = list(itertools.takewhile(lambda track: track is not self, reversed(self._open)))
+        whole = _Samples()
+        for track in (self, *reversed(newer)):
+            whole.add_all(track._own)
+        return whole
+
+    def _figures(self) -> tuple[int, int, bool]:
+        start, samples = self._start, self._samples()
+        if start is None or (last := samples.last) is None:
+            return 0, 0, False
         # XLA's peak cannot be reset, so it speaks of this block only once it has risen.
-        if now.source == "allocator" and (peak := now.peak_bytes or 0) > (start.peak_bytes or 0):
-            self.peak_bytes, self.exact = peak - start.in_use_bytes, True
-        if len(self._samples) >= _MOST_SAMPLES:  # Halve the history, and keep its peaks.
-            pairs = zip(self._samples[::2], self._samples[1::2], strict=False)
-            self._samples = [max(pair, key=lambda sample: sample[1]) for pair in pairs]
-        self._samples.append((time.monotonic() - self._began, now.in_use_bytes))
+        exact = last.source == "allocator" and (last.peak_bytes or 0) > (start.peak_bytes or 0)
+        peak = (last.peak_bytes or 0) if exact else samples.highest
+        return peak - start.in_use_bytes, last.in_use_bytes - start.in_use_bytes, exact
+
+    @property
+    def peak_bytes(self) -> int:
+        """The most that was in use, less what was at the start."""
+        return self._figures()[0]
+
+    @property
+    def delta_bytes(self) -> int:
+        """What is in use at the end, less what was at the start."""
+        return self._figures()[1]
+
+    @property
+    def exact(self) -> bool:
+        """Whether XLA's allocator reached a new peak inside the block.
+
+        If not, `peak_bytes` is the highest sample, and a brief spike may have been missed.
+        """
+        return self._figures()[2]
 
     def __repr__(self) -> str:
         return (
@@ -60,30 +106,83 @@ class MemoryTrack:
         """Draws memory in use over time, with the peak and the limit, and returns the axes."""
         ax = new_axes() if ax is None else ax
         peak = self.peak_bytes + (self._start.in_use_bytes if self._start else 0)
-        top = max(peak, self._limit or 0, 1)
+        samples = self._samples()
+        top = max(peak, samples.limit or 0, 1)
         unit, name = unit_for(top)
-        seconds = [moment for moment, _ in self._samples]
-        used = [nbytes / unit for _, nbytes in self._samples]
+        seconds = [moment - self._began for moment, _ in samples.points]
+        used = [nbytes / unit for _, nbytes in samples.points]
         ax.step(seconds, used, where="post", color="C0", label="in use")
         ax.fill_between(seconds, used, step="post", color="C0", alpha=0.2)
         how = "exact" if self.exact else "sampled"
         ax.axhline(peak / unit, color="C1", ls=":", label=f"peak {format_bytes(peak)} ({how})")
-        if self._limit is not None:
-            label = f"limit {format_bytes(self._limit)}"
-            ax.axhline(self._limit / unit, color="C3", ls="--", label=label)
+        if samples.limit is not None:
+            label = f"limit {format_bytes(samples.limit)}"
+            ax.axhline(samples.limit / unit, color="C3", ls="--", label=label)
         ax.set(title=ledger.describe(self.place), xlabel="seconds", ylabel=name)
         ax.set_ylim(0, 1.25 * top / unit)
         ax.legend(loc="upper center", ncols=3, frameon=False)
         return ax
 
 
-@contextlib.contextmanager
-def track_memory(place: PlaceLike | None = None) -> Iterator[MemoryTrack]:
+class _Tracker:
+    """The open tracks of one place. They change only under the sampler's lock."""
+
+    def __init__(self, account: ledger.Account) -> None:
+        self._sampler = Sampler(lambda: [account], self._record)
+        self._open: list[MemoryTrack] = []
+        self._left: collections.deque[MemoryTrack] = collections.deque()  # Still to be closed.
+
+    def begin(self, scope: Scope, place: Place) -> MemoryTrack:
+        track = MemoryTrack(place, self._open)
+        scope.undo(self._leave, track)
+        with self._sampler.lock:
+            self._close_left()
+            self._open.append(track)
+            self._sampler.start(track)
+        scope.before_exit = lambda error: None if is_collection(error) else self._end(track)
+        return track
+
+    def _record(self, found: list[MemoryStats]) -> None:
+        self._close_left()
+        if self._open:
+            newest = self._open[-1]
+            newest._start = newest._start or found[0]
+            newest._own.add(found[0])
+
+    def _end(self, track: MemoryTrack) -> None:
+        with self._sampler.lock:
+            self._sampler.last_sample(track)
+            self._leave(track)
+            self._close_left()
+        self._sampler.join_if_unused()
+
+    def _leave(self, track: MemoryTrack) -> None:
+        if track._open:
+            self._left.append(track)
+        self._sampler.leave(track)
+
+    def _close_left(self) -> None:
+        while self._left:
+            track, tracks = self._left[0], self._open
+            at = next((n for n in reversed(range(len(tracks))) if tracks[n] is track), None)
+            if at is not None:
+                whole = track._samples()
+                if at:
+                    tracks[at - 1]._own.add_all(track._own)
+                track._own, track._open = whole, []
+                del tracks[at]
+            del self._left[0]
+
+
+_trackers: dict[ledger.Account, _Tracker] = {}
+
+
+def track_memory(place: PlaceLike | None = None) -> Block[MemoryTrack]:
     """Measures a place during a block, whichever thread uses it. Blocks may nest."""
-    track = MemoryTrack(as_place(place))
-    sampler = Sampler(lambda: [ledger.account_of(track.place)], track._record)
-    sampler.start()
-    try:
-        yield track
-    finally:
-        sampler.stop()
+    return Block(_track, place)
+
+
+def _track(scope: Scope, place: PlaceLike | None) -> MemoryTrack:
+    account = ledger.account_of(place := as_place(place))
+    tracker = _trackers.get(account) or _trackers.setdefault(account, _Tracker(account))
+    return tracker.begin(scope, place)

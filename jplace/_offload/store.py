@@ -1,13 +1,12 @@
 """`OffloadStore`: named trees in host memory, brought to a device under a budget."""
 
-import collections
 import concurrent.futures
-import contextlib
 import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Generator, Hashable, Iterable, Iterator, MutableMapping
+import weakref
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, MutableMapping
 from typing import Any, Self
 
 from jplace._context.stream import Stream
@@ -20,10 +19,12 @@ from jplace._errors import (
     TransferError,
     suggestion,
 )
+from jplace._lifetime.blocks import Block, Scope, is_collection
 from jplace._memory import ledger, pinned
 from jplace._offload.entry import Entry
-from jplace._offload.residency import Lease, Residency
-from jplace._place.current import as_place
+from jplace._offload.residency import Residency
+from jplace._offload.table import Table
+from jplace._place.current import as_place, synchronize
 from jplace._place.place import GPUPinnedPlace, PlaceLike
 from jplace._place.spelling import AllocationType
 from jplace._runtime import devices, host, thread_state
@@ -85,11 +86,10 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         host.memory()  # The shared budget follows a container that has been resized.
         if host_budget is None:
             host_budget = pinned.array_budget()
-        self._pinned_room = parse_size(host_budget, "host_budget", allow_zero=True)
-        self._host_bytes = 0
-        self._entries: dict[Hashable, Entry] = {}
+        pinned_budget = parse_size(host_budget, "host_budget", allow_zero=True)
         self._residency = Residency(self.place, nbytes)
-        self._lock: threading.Condition = self._residency.changed
+        self._table = Table(self._residency, pinned_budget if on_gpu else 0)
+        self._entries, self._lock = self._table.entries, self._table.lock
 
     __eq__ = object.__eq__  # Mapping's would compare arrays.
     __hash__ = object.__hash__
@@ -137,7 +137,8 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         return len(self._entries)
 
     def __iter__(self) -> Iterator[Hashable]:
-        return iter(list(self._entries))
+        with self._lock:
+            return iter(list(self._entries))
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries
@@ -151,65 +152,64 @@ class OffloadStore(MutableMapping[Hashable, Any]):
     def __delitem__(self, name: Hashable) -> None:
         self._require_open()
         with self._lock:
-            self._drop(self._entry(name))
-            del self._entries[name]
+            self._table.remove(self._entry(name))
+
+    def popitem(self) -> tuple[Hashable, Any]:
+        """Removes the first entry.
+
+        Returns:
+          Its name and its host copy.
+
+        Raises:
+          KeyError: if the store is empty.
+        """
+        with self._lock:
+            for entry in self._entries.values():
+                item = entry.name, entry.host_tree()
+                del self[entry.name]
+                return item
+        raise KeyError("popitem(): the store is empty")
 
     def clear(self) -> None:
         """Removes every entry. Leases stay valid."""
-        with self._lock:
-            while self._entries:
-                self._drop(self._entries.popitem()[1])
+        self._table.clear()
 
     def update(self, other: Any = (), /, **more: Any) -> None:
         """Copies the values in, all or none. An entry larger than the budget is refused."""
         self._require_open()
         pairs = ((name, other[name]) for name in other.keys()) if hasattr(other, "keys") else other  # noqa: SIM118
-        kept: collections.deque[Entry] = collections.deque()
+        new: dict[Hashable, Entry] = {}
+        key = object()
         try:
+            self._table.set_aside[key] = 0
             for name, value in itertools.chain(pairs, more.items()):
-                kept.append(self._keep(name, value))  # One by one: the source may reuse a buffer.
+                new[name] = self._keep(key, name, value)  # One by one: it may reuse a buffer.
             with self._lock:
                 self._require_open()
-                for entry in kept:  # Another thread may have lowered the budget meanwhile.
-                    self._require_fit([entry], "Split it into smaller entries")
-                while kept:
-                    entry = kept.popleft()
-                    if (old := self._entries.get(entry.name)) is not None:
-                        self._drop(old)
-                    self._entries[entry.name] = entry
-                    self._host_bytes += entry.host_bytes
+                for name in new:  # Another thread may have lowered the budget meanwhile.
+                    self._require_fit([new[name]], "Split it into smaller entries")
+                self._table.add(key, new)
         finally:
-            with self._lock:
-                self._pinned_room += sum(entry.host_bytes for entry in kept if entry.pinned)
-            kept.clear()
+            del self._table.set_aside[key]
+            new.clear()  # A traceback would keep them.
 
-    def _keep(self, name: Hashable, value: Any) -> Entry:
+    def _keep(self, update: object, name: Hashable, value: Any) -> Entry:
         hash(name)
         entry = Entry(name, value)
         self._require_fit([entry], "Split it into smaller entries")
-        with self._lock:
-            old = self._entries.get(name)  # Its share comes back, so a replacement stays pinned.
-            room = self._pinned_room + (old.host_bytes if old is not None and old.pinned else 0)
-            reserved = entry.host_bytes if entry.host_bytes <= room else 0
-            self._pinned_room -= reserved
-        try:
-            with thread_state.eagerly():
-                entry.keep(self._pinned if reserved else None)
-        finally:
-            with self._lock:
-                self._pinned_room += 0 if entry.pinned else reserved
+        may_pin = self._table.try_pinning(update, entry)
+        with thread_state.eagerly():
+            entry.keep(self._pinned if may_pin else None)
+        if may_pin and not entry.pinned:
+            self._table.set_aside[update] -= entry.host_bytes
         return entry
-
-    def _drop(self, entry: Entry) -> None:
-        self._host_bytes -= entry.host_bytes
-        self._pinned_room += entry.host_bytes if entry.pinned else 0
-        self._residency.forget(entry)
 
     def _entry(self, name: Hashable) -> Entry:
         self._require_open()
         entry = self._entries.get(name)
         if entry is None:
-            raise UnknownNameError(name, self._entries)
+            with self._lock:
+                raise UnknownNameError(name, self._entries)
         return entry
 
     def _require_open(self) -> None:
@@ -226,24 +226,24 @@ class OffloadStore(MutableMapping[Hashable, Any]):
                 f"{format_bytes(self.budget)}. {way_out}, or raise the budget."
             )
 
-    @contextlib.contextmanager
-    def resident(self, name: Hashable, /, *more: Hashable) -> Iterator[Any]:
+    def resident(self, name: Hashable, /, *more: Hashable) -> Block[Any]:
         """Leases an entry on the device for a block; several names give a tuple.
 
         Blocks while other threads' leases take the room. Arrays kept past the block are the
         caller's, and no longer counted. Each lease has containers and modules of its own, so a
         change to one, as by training, is kept only by `store[name] = value`.
         """
+        return Block(self._resident, name, *more)
+
+    def _resident(self, scope: Scope, *names: Hashable) -> Any:
         _refuse_jit("resident")
         with self._lock:
-            entries = [self._entry(each) for each in (name, *more)]
+            entries = [self._entry(name) for name in names]
         self._require_fit(entries, "Lease fewer at once")
+        leases = scope.enter(self._residency.leasing())
         with thread_state.eagerly():
-            lease = self._residency.acquire(list(dict.fromkeys(entries)), wait=True)
-        try:
-            yield tuple(map(lease.tree, entries)) if more else lease.tree(entries[0])
-        finally:
-            self._residency.release(lease)
+            lease = self._residency.acquire(leases, list(dict.fromkeys(entries)), wait=True)
+        return tuple(map(lease.tree, entries)) if len(names) > 1 else lease.tree(entries[0])
 
     def stream(self, names: Iterable[Hashable] | None = None) -> Generator[Any, None, None]:
         """Yields each entry on the device, and loads the next one meanwhile. All by default.
@@ -259,41 +259,42 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         for pair in itertools.pairwise([self._entry(name) for name in order]):
             self._require_fit(pair, "A stream holds two neighbours at once: split them")
             self._residency.require_beside_own_leases(list(dict.fromkeys(pair)))
-        return self._stream(order)
+        itself: list[Callable[[], object]] = []
+        stream = self._stream(order, itself)
+        itself.append(weakref.ref(stream, id))  # Dead by the time that a collection closes it.
+        return stream
 
-    def _stream(self, names: list[Hashable]) -> Generator[Any, None, None]:
+    def _stream(
+        self, names: list[Hashable], itself: list[Callable[[], object]]
+    ) -> Generator[Any, None, None]:
         residency, device = self._residency, self.place.device
         # An accelerator's copy waits for the kernels before it, so the next one is queued on this
         # thread before the caller queues any. In host memory a copy is a thread's own work.
         is_queued = not devices.lives_in_host_memory(device)
-        lease: Lease | None = None
         ahead: concurrent.futures.Future[None] | None = None
-        try:
+        with residency.leasing() as leases:
             for name, following in itertools.pairwise([*names, _NO_NAME]):
                 _refuse_jit("stream")
                 _settle(ahead)
                 entry, upcoming = self._entry(name), self._entries.get(following)
                 with thread_state.eagerly():
-                    previous, lease = lease, residency.acquire([entry], wait=not is_queued)
-                    try:
-                        if (
-                            is_queued
-                        ):  # First beside the previous entry, which the caller still has.
-                            self._queue_ahead(upcoming)
-                    finally:
-                        if previous is not None:
-                            residency.release(previous)
-                    if is_queued and previous is not None:
+                    lease = residency.acquire(leases, [entry], wait=not is_queued)
+                    if is_queued:  # First beside the previous entry, which the caller still has.
                         self._queue_ahead(upcoming)
+                    if len(leases) > 1:
+                        residency.release(leases[:-1])
+                        del leases[:-1]
+                        if is_queued:
+                            self._queue_ahead(upcoming)
                 if not is_queued and upcoming is not None and not residency.is_present(upcoming):
                     work = functools.partial(residency.load_ahead, upcoming, wait=True)
                     ahead = self._ahead._run_later(work, thread_state.capture_for(device))
-                yield lease.tree(entry)
-        finally:
-            if ahead is not None:
-                ahead.cancel()
-            if lease is not None:
-                residency.release(lease)
+                try:
+                    yield lease.tree(entry)
+                except GeneratorExit:
+                    if itself[0]() is not None and lease.thread is not threading.current_thread():
+                        synchronize(self.place)  # Only the leasing thread can mark its own work.
+                    raise
 
     def _queue_ahead(self, entry: Entry | None) -> None:
         if entry is not None and not self._residency.is_present(entry):
@@ -302,27 +303,35 @@ class OffloadStore(MutableMapping[Hashable, Any]):
     def stats(self) -> OffloadStats:
         """The figures now. Moves nothing."""
         with self._lock:
+            self._table.repair_if_needed()
             self._residency.sweep()
-            on = self._residency
+            on, host_bytes = self._residency, self._table.host_bytes
             return OffloadStats(
-                on.used, on.peak, self._host_bytes, on.transferred, on.hits, on.misses, on.evictions
+                on.used, on.peak, host_bytes, on.transferred, on.hits, on.misses, on.evictions
             )
 
     def close(self) -> None:
         """Drops every entry and stops the store's thread. Open leases stay valid."""
         devices.refuse_forked()
+        self._close()
+        self._ahead.shutdown()
+        self._residency.drain()
+
+    def _close(self) -> None:
         with self._lock:
             self._residency.closed = True
             self._lock.notify_all()
             self.clear()
-        self._ahead.shutdown(cancel_futures=True)
-        self._residency.drain()
+        self._ahead.shutdown(wait=False, cancel_futures=True)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if is_collection(error):
+            self._close()
+        else:
+            self.close()
 
 
 _NO_NAME = object()
@@ -331,7 +340,7 @@ _NO_NAME = object()
 def _settle(ahead: concurrent.futures.Future[None] | None) -> None:
     """Ends a load ahead on the store's thread."""
     if ahead is not None and not ahead.cancel():
-        concurrent.futures.wait([ahead])
+        ahead.exception()
 
 
 def _refuse_jit(call: str) -> None:

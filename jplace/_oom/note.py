@@ -1,11 +1,7 @@
 """The note that explains an out-of-memory error."""
 
-import contextlib
-import functools
-from collections.abc import Callable
-from typing import ParamSpec, TypeVar
-
 from jplace._errors import OutOfMemoryError, annotate
+from jplace._lifetime.blocks import Block, Scope
 from jplace._oom.detection import failures_in
 from jplace._oom.wording import paragraphs
 from jplace._place.place import Place
@@ -13,34 +9,16 @@ from jplace._runtime import executables
 from jplace._runtime.error_texts import Failure
 
 _HEADING = "jplace: where the memory is"
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 
-class _Explaining:
-    """No generator: contextlib would fail on an error that takes no attributes, and hide it."""
-
-    def __enter__(self) -> None:
-        self._undo = contextlib.ExitStack()
-        self._undo.callback(executables.stop_watching, self)
-        executables.watch(self)
-        self._undo.enter_context(executables.deep_stacks())
-
-    def __exit__(self, _type: object, error: BaseException | None, _frames: object) -> None:
-        with self._undo:
-            if error is not None:
-                explain(error)
-
-    def __call__(self, fn: Callable[_P, _R]) -> Callable[_P, _R]:
-        @functools.wraps(fn)
-        def explained(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            with _Explaining():
-                return fn(*args, **kwargs)
-
-        return explained
+def _explaining(scope: Scope) -> None:
+    scope.undo(executables.stop_watching, scope)
+    executables.watch(scope)
+    scope.enter(executables.deep_stacks())
+    scope.before_exit = lambda error: None if error is None else explain(error)
 
 
-def explain_oom() -> _Explaining:
+def explain_oom() -> Block[None]:
     """Adds a note to an out-of-memory error: the lines that hold the memory, and the ways out.
 
     It finds the program that failed, and compiles nothing. The error keeps its type and goes on.
@@ -51,7 +29,7 @@ def explain_oom() -> _Explaining:
       >>> with jplace.explain_oom():
       ...     loss = jax.jit(jnp.sum)(jnp.ones(4)).block_until_ready()
     """
-    return _Explaining()
+    return Block(_explaining)
 
 
 def explain(error: BaseException) -> None:

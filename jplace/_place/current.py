@@ -1,12 +1,11 @@
 """The local places, and the current one, which is JAX's own default device."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
 
 import jax
 
 from jplace._errors import PlaceError
+from jplace._lifetime.blocks import Block, Scope
 from jplace._place.place import (
     GPUPinnedPlace,
     GPUPlace,
@@ -17,7 +16,7 @@ from jplace._place.place import (
     place_of_device,
 )
 from jplace._place.spelling import AllocationType
-from jplace._runtime import buffers, devices
+from jplace._runtime import buffers, devices, thread_state
 from jplace._runtime.fence import Fence
 
 _from_text = functools.lru_cache(maxsize=1024)(Place)
@@ -72,12 +71,15 @@ def set_place(place: PlaceLike | None) -> Place:
     return place
 
 
-@contextlib.contextmanager
-def place_guard(place: PlaceLike | None) -> Iterator[Place]:
+def place_guard(place: PlaceLike | None) -> Block[Place]:
     """Makes `place` current on this thread for a block. Arrays made there are uncommitted."""
+    return Block(_guard, place)
+
+
+def _guard(scope: Scope, place: PlaceLike | None) -> Place:
     place = _as_default(place)
-    with jax.default_device(place.device):
-        yield place
+    scope.enter(thread_state.options(default_device=place.device))
+    return place
 
 
 def _as_default(place: PlaceLike | None) -> Place:

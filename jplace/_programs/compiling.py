@@ -16,7 +16,7 @@ from jplace._place.current import executing_place
 from jplace._place.locate import place_of_memory
 from jplace._place.place import Place, PlaceLike
 from jplace._programs.footprint import Footprint, footprint_of
-from jplace._runtime import buffers, devices, executables
+from jplace._runtime import buffers, devices, executables, thread_state
 from jplace._runtime.executables import Executable
 from jplace._trees.flatten import flatten, leaves_of, root_of
 from jplace._trees.kinds import Kind, is_equinox, is_nnx, kind_of
@@ -60,7 +60,7 @@ def compile_call(
         names = ["self", *_positional_names(fn, len(args)), *kwargs]
         return _lower_over_arrays(fn, call, names, abstract, structure, traces_numbers)
 
-    with jax.default_device(home.device), executables.deep_stacks():
+    with thread_state.options(default_device=home.device), executables.deep_stacks():
         try:
             lowered = lower(traces_numbers=True)
         except TypeError:  # As JAX's errors for a tracer used as a flag or a size are.

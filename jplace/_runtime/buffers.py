@@ -1,13 +1,14 @@
 """The live arrays on a device, with each buffer counted once."""
 
 import contextlib
-import gc
+import itertools
 import operator
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import jax
+import jax.extend.backend
 
 from jplace._runtime.devices import Device
 from jplace._runtime.fast_paths import expect, fast_path
@@ -34,19 +35,6 @@ def _public_shards(array: Any) -> list[Any]:
     return [shard.data for shard in array.addressable_shards]
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A first look at an address makes JAX cache a few objects for each array. Collections set
-    off by those would find no garbage, and take time in proportion to the whole heap."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def live_buffers(memories: Collection[Memory], *, patient: bool = True) -> dict[Memory, Buffers]:
     """Never fails because an array does, and waits for the device only briefly, if `patient`.
 
@@ -55,9 +43,8 @@ def live_buffers(memories: Collection[Memory], *, patient: bool = True) -> dict[
     """
     found: dict[Memory, Buffers] = {memory: {} for memory in memories}
     pending: list[_Shard] = []
-    with _collector_paused():
-        for client in {device.client for device, _ in memories}:
-            _collect(_shards(client, found), pending)
+    for client in {device.client for device, _ in memories}:
+        _collect(_shards(client, found), pending)
     deadline = time.monotonic() + (_PATIENCE_S if patient else 0)
     while pending and time.monotonic() < deadline:
         waiting, pending = pending, []
@@ -124,8 +111,8 @@ def sizes(arrays: Iterable[Any]) -> list[int]:
     return result
 
 
-def live_bytes(memory: Memory) -> int:
-    return sum(sizes(live_buffers([memory], patient=False)[memory].values()))
+def live_sizes(memory: Memory) -> list[int]:
+    return sizes(live_buffers([memory], patient=False)[memory].values())
 
 
 def wait_for_live_arrays(device: Device) -> None:
@@ -134,3 +121,20 @@ def wait_for_live_arrays(device: Device) -> None:
         with contextlib.suppress(*_GONE):
             if device in array.sharding.device_set:
                 array.block_until_ready()
+
+
+def has_pending(device: Device | None = None) -> bool:
+    """Whether a live array on the device, or on any, is still being made."""
+    clients = jax.extend.backend.backends().values() if device is None else [device.client]
+    for array in (array for client in clients for array in jax.live_arrays(client)):
+        with contextlib.suppress(*_GONE):
+            if (device is None or device in array.sharding.device_set) and not are_ready([array]):
+                return True
+    return False
+
+
+def are_ready(arrays: Iterable[Any]) -> bool:
+    # JAX 0.10.2 crashes if asked whether a deleted array is ready. Between these two calls no
+    # Python code runs, so no other thread can delete one.
+    live = itertools.filterfalse(operator.methodcaller("is_deleted"), arrays)
+    return all(map(operator.methodcaller("is_ready"), live))

@@ -4,13 +4,13 @@ import collections
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.extend.backend
 import jax.monitoring
 
+from jplace._lifetime.blocks import Block, Scope
 from jplace._runtime import hlo
 from jplace._runtime.devices import Device
 from jplace._runtime.frames import Stack
@@ -137,21 +137,24 @@ def stop_watching(key: object) -> None:
 
 
 _deepeners: set[object] = set()
-_depth_lock = threading.Lock()
+_depth_lock = threading.RLock()
 
 
-@contextlib.contextmanager
-def deep_stacks() -> Iterator[None]:
+def deep_stacks() -> Block[None]:
     """JAX gives each instruction its ten innermost frames, which may all be a library's."""
-    key = object()
-    try:
-        with _depth_lock:
-            if _deepeners or jax.config.values.get(_DEPTH) == _JAXS_DEPTH:  # Else the user's.
-                _deepeners.add(key)
-                jax.config.update(_DEPTH, _OUR_DEPTH)
-        yield
-    finally:
-        with _depth_lock:
-            if _deepeners == {key} and jax.config.values[_DEPTH] == _OUR_DEPTH:
-                jax.config.update(_DEPTH, _JAXS_DEPTH)
-            _deepeners.discard(key)
+    return Block(_deepen)
+
+
+def _deepen(scope: Scope) -> None:
+    scope.undo(_restore_depth, scope)
+    with _depth_lock:
+        if _deepeners or jax.config.values.get(_DEPTH) == _JAXS_DEPTH:  # Else the user's.
+            _deepeners.add(scope)
+            jax.config.update(_DEPTH, _OUR_DEPTH)
+
+
+def _restore_depth(key: object) -> None:
+    with _depth_lock:
+        if _deepeners == {key} and jax.config.values[_DEPTH] == _OUR_DEPTH:
+            jax.config.update(_DEPTH, _JAXS_DEPTH)
+        _deepeners.discard(key)

@@ -7,15 +7,13 @@ nothing marks the end of all those before it.
 
 import contextlib
 import functools
-import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from jplace._runtime import arrays, devices, thread_state
+from jplace._runtime import arrays, buffers, devices, thread_state
 from jplace._runtime.devices import Device
 
 # The options that would stop the empty program.
@@ -32,26 +30,21 @@ class Fence:
     @classmethod
     def after_programs(cls, device: Device) -> Self:
         """Marks what this thread has dispatched to the device. It does not wait for copies."""
-        with thread_state.eagerly(), contextlib.ExitStack() as stack:
-            for name in _BLOCKING_OPTIONS:
-                if getattr(jax.config, f"jax_{name}"):
-                    stack.enter_context(getattr(jax, name)(False))
+        blocking = [name for name in _BLOCKING_OPTIONS if getattr(jax.config, f"jax_{name}")]
+        with thread_state.eagerly(), thread_state.options(**dict.fromkeys(blocking, False)):
             return cls([_program(device)()])
 
     @classmethod
     def after_uploads(cls, device: Device) -> Self:
         """Marks the copies from the host that are queued. Takes a byte: XLA skips an empty copy."""
-        with thread_state.eagerly(), thread_state.neutral(), jax.transfer_guard("allow"):
+        with thread_state.eagerly(), thread_state.neutral(), thread_state.unguarded():
             return cls([jax.device_put(np.zeros(1, np.uint8), device)])
 
     def passed(self) -> bool:
         if not self._markers:
             return True
-        # JAX 0.10.2 crashes if asked whether a deleted array is ready. Between these two calls no
-        # Python code runs, so no other thread can delete one.
-        live = itertools.filterfalse(operator.methodcaller("is_deleted"), self._markers)
         with contextlib.suppress(RuntimeError):  # `wait` notes it.
-            if not all(map(operator.methodcaller("is_ready"), live)):
+            if not buffers.are_ready(self._markers):
                 return False
         self.wait()
         return True
@@ -63,6 +56,35 @@ class Fence:
             except RuntimeError:  # The error stays with the results of the work that failed.
                 self.failed = True
         self._markers = ()
+
+
+class LateFence(Fence):
+    """For the work of a thread that could not mark it: all that anyone can see on the device.
+
+    Making one calls nothing in JAX.
+    """
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(())
+        self._device: Device | None = device
+        self._programs: Fence | None = None
+
+    def _after_programs(self, device: Device) -> Fence:
+        self._programs = self._programs or Fence.after_programs(device)
+        return self._programs
+
+    def passed(self) -> bool:
+        device = self._device
+        if device and self._after_programs(device).passed() and not buffers.has_pending(device):
+            self._device = None
+        return self._device is None
+
+    def wait(self) -> None:
+        if (device := self._device) is not None:
+            programs = self._after_programs(device)
+            buffers.wait_for_live_arrays(device)
+            programs.wait()
+            self._device = None
 
 
 def order_copies_first(device: Device) -> None:
@@ -83,5 +105,5 @@ def _program(device: Device) -> Callable[[], jax.Array]:
     sharding = devices.single_sharding(device, devices.DEVICE_MEMORY)
     # NumPy's: with the trace check off, jnp.zeros would run while it is traced, and allocate.
     nothing = jax.jit(lambda: np.zeros(shape, np.uint8), out_shardings=sharding)
-    with thread_state.neutral(), jax.disable_jit(False):
+    with thread_state.neutral(disable_jit=False):
         return nothing.lower().compile()

@@ -1,15 +1,17 @@
 """JAX's thread-local settings: read on one thread, applied on another."""
 
 import contextlib
+import functools
 import operator
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jplace._lifetime.blocks import Block, Scope
+from jplace._lifetime.threads import call_on_new_thread
 from jplace._runtime.devices import Device
 from jplace._runtime.fast_paths import expect, fast_path
 
@@ -26,6 +28,8 @@ _BEHAVIOUR = sorted(_OPTIONS.keys() - {"default_device"})
 _NAMES = ("default_device", *_BEHAVIOUR)
 # It binds every thread once one has entered it, and a second entry raises. Only its value travels.
 _THREAD_GUARD = "thread_guard"
+_GUARDS = [name for name in _OPTIONS if name.startswith("transfer_guard_")]
+_NOTHING = contextlib.nullcontext()
 
 
 @fast_path("thread settings")
@@ -57,7 +61,7 @@ def current_mesh() -> jax.sharding.Mesh | None:
     with eagerly(), contextlib.suppress(ValueError):  # There is only an abstract one.
         if _TRACES.found is not None:
             return jax.sharding.get_mesh()
-        with jax.transfer_guard("allow"):  # get_mesh raises under any transformation.
+        with unguarded():  # get_mesh raises under any transformation.
             return jax.device_put(np.empty(0, np.bool_), jax.P()).sharding.mesh  # type: ignore[no-any-return]
     return None
 
@@ -98,32 +102,86 @@ def applied(state: State) -> contextlib.AbstractContextManager[None]:
     return _entered(state[0], dict(zip(_NAMES, state[1:], strict=True)), sets_mesh=True)
 
 
-def neutral() -> contextlib.AbstractContextManager[None]:
-    """For jplace's own JAX calls: a block free of the contexts that are open on this thread.
-
-    It most often changes nothing, and so leaves an interrupt nothing to undo.
-    """
+def neutral(mesh: Any = None, **values: Any) -> contextlib.AbstractContextManager[None]:
+    """For jplace's own JAX calls: a block with no open context but those given."""
     now = zip(_NAMES, (None, *_AT_IMPORT), capture()[1:], strict=True)
     changes = {name: wanted for name, wanted, current in now if wanted != current}
-    return _entered(None, changes, sets_mesh=not jax.sharding.get_abstract_mesh().empty)
+    sets_mesh = mesh is not None or not jax.sharding.get_abstract_mesh().empty
+    return _entered(mesh, changes | values, sets_mesh=sets_mesh)
 
 
 def on_one_device() -> contextlib.AbstractContextManager[None]:
     """A block free of this thread's mesh, in which `jit` compiles."""
-    options = {"disable_jit": False} if jax.config.jax_disable_jit else {}  # type: ignore[attr-defined]
-    return _entered(None, options, sets_mesh=not jax.sharding.get_abstract_mesh().empty)
+    values = {"disable_jit": False} if jax.config.jax_disable_jit else {}  # type: ignore[attr-defined]
+    return _entered(None, values, sets_mesh=not jax.sharding.get_abstract_mesh().empty)
 
 
-@contextlib.contextmanager
-def _entered(mesh: Any, options: dict[str, Any], *, sets_mesh: bool) -> Iterator[None]:
-    with eagerly(), contextlib.ExitStack() as stack:
-        for name, value in options.items():
-            if name != _THREAD_GUARD:
-                stack.enter_context(getattr(jax, name)(value))
-        if sets_mesh:
-            with contextlib.suppress(ValueError):  # JAX lets nobody leave a shard_map's mesh.
-                stack.enter_context(jax.set_mesh(mesh))
-        yield
+def options(**values: Any) -> contextlib.AbstractContextManager[None]:
+    """`with jax.enable_x64(True)` and the like. An interrupt in JAX's own leaves the option set."""
+    return Block(_enter_options, values) if values else _NOTHING
+
+
+def unguarded() -> contextlib.AbstractContextManager[None]:
+    """`jax.transfer_guard("allow")`."""
+    guarded = [name for name in _GUARDS if getattr(jax.config, _OPTIONS[name])]
+    return options(**dict.fromkeys(guarded, "allow"))
+
+
+def _entered(
+    mesh: Any, values: dict[str, Any], *, sets_mesh: bool
+) -> contextlib.AbstractContextManager[None]:
+    return Block(_enter, mesh, values, sets_mesh) if values or sets_mesh else eagerly()
+
+
+def _enter(scope: Scope, mesh: Any, values: dict[str, Any], sets_mesh: bool) -> None:
+    scope.enter(eagerly())
+    _enter_options(scope, values)
+    if sets_mesh:
+        with contextlib.suppress(ValueError):  # JAX lets nobody leave a shard_map's mesh.
+            scope.undo(_on_thread, threading.get_ident(), _set_mesh, current_mesh())
+            # The mesh changes as the context is made, so until it exists only the above can serve.
+            scope.steps[-1] = _exit_of(jax.set_mesh(mesh))
+
+
+def _set_mesh(mesh: Any) -> None:
+    with contextlib.suppress(ValueError):
+        jax.set_mesh(mesh)
+
+
+def _exit_of(context: Any) -> Callable[[], None]:
+    return functools.partial(_on_thread, threading.get_ident(), context.__exit__, None, None, None)
+
+
+def _on_thread(ident: int, step: Callable[..., object], *args: Any) -> None:
+    """A block that is never left can be collected on any thread."""
+    if threading.get_ident() == ident:
+        step(*args)
+
+
+def _enter_options(scope: Scope, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        if name not in _OPTIONS:
+            scope.enter(getattr(jax, name)(value))
+        elif name != _THREAD_GUARD:
+            option = getattr(jax, name)
+            before = option.get_local() if _OPTION_INSIDES.found else _value_of(name)
+            context = option(value)
+            scope.undo(_on_thread, threading.get_ident(), _leave, name, context, before)
+            context.__enter__()
+
+
+def _value_of(name: str) -> Any:
+    return getattr(jax.config, _OPTIONS[name])
+
+
+def _leave(name: str, context: Any, before: Any) -> None:
+    try:
+        context.__exit__(None, None, None)
+    except AttributeError:  # An interrupt came before it had noted the old value.
+        if _OPTION_INSIDES.found is not None:
+            getattr(jax, name).set_local(before)
+        elif _value_of(name) != before:
+            _set_for_good(name, before)
 
 
 def x64_enabled() -> bool:
@@ -140,8 +198,7 @@ def process_wide_precision() -> str | None:
     """`jax_default_matmul_precision`, past any context that is open on this thread."""
     if _OPTION_INSIDES.found is not None:
         return jax.default_matmul_precision.get_global()  # type: ignore[no-any-return]
-    with ThreadPoolExecutor(1) as new:
-        values = new.submit(lambda: jax.config.values).result()
+    values = call_on_new_thread(lambda: jax.config.values)
     return values["jax_default_matmul_precision"]  # type: ignore[no-any-return]
 
 
@@ -167,7 +224,7 @@ def staging() -> bool:
     if not transforming():
         return False
     # Only a trace that records makes a tracer of what depends on none of its inputs.
-    with jax.transfer_guard("allow"):
+    with unguarded():
         return isinstance(jax.device_put(np.empty(0, np.bool_)), jax.core.Tracer)
 
 

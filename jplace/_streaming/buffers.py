@@ -34,7 +34,7 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def as_jax_array(data: np.ndarray) -> jax.Array:
     """With no copy. It is not committed, so it mixes with arrays on any device."""
     loan = np.frombuffer(data.reshape(-1).view(np.uint8).data, np.uint8)
-    with thread_state.neutral(), jax.default_device(devices.host_device()), jax.enable_x64(True):
+    with thread_state.neutral(default_device=devices.host_device(), enable_x64=True):
         array: jax.Array = jax.device_put(loan.view(data.dtype).reshape(data.shape))
     forget = functools.partial(_lent.pop, id(array))
     _lent[id(array)] = _Lent(weakref.ref(array, forget), data, weakref.ref(loan))

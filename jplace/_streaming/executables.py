@@ -5,12 +5,14 @@ import functools
 import os
 import weakref
 from collections.abc import Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import jax
 
-from jplace._runtime import devices
+from jplace._context.calls import Call
+from jplace._context.lanes import Lane
+from jplace._runtime import devices, thread_state
 from jplace._streaming.allocator import rounded
 from jplace._streaming.graph import Home, Value, is_key, stored_type
 from jplace._streaming.program import Step
@@ -58,18 +60,21 @@ class Compiler:
         missing = [key for key, executable in found.items() if executable is None]
         jitted = {key: self._jitted(sharing[key][0]) for key in missing}
         # Lowering needs the GIL and this thread's settings. XLA's part needs neither.
-        pool = ThreadPoolExecutor(self._threads, "jplace-compile")
+        lane = Lane("compile", min(self._threads, len(missing)))
+        futures: dict[Hashable, Future[Any]] = {}
+        lane.stop_with(progress)
         try:
-            futures = {
-                key: pool.submit(jitted[key].lower(*self._types(sharing[key][0])).compile)
-                for key in progress.track("Lowering", missing)
-            }
+            for key in progress.track("Lowering", missing):
+                lowered = jitted[key].lower(*self._types(sharing[key][0]))
+                lane.start()
+                lane.put(call := Call(lowered.compile, thread_state.capture()), len(futures))
+                futures[key] = call.future
             for key in progress.track("Compiling", missing):
                 donated_bytes = sum(value.nbytes for value in sharing[key][0].donated)
                 executable = Executable(futures[key].result(), jitted[key], donated_bytes)
                 found[key] = self._known[key] = executable
         finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+            lane.stop(cancel=True)
         for key, each in found.items():
             assert each is not None
             for step in sharing[key]:

@@ -1,13 +1,12 @@
 """`offload`, and the function that it returns."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import logging
 import threading
 import types
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self, TypeVar
 
 import jax
@@ -21,6 +20,7 @@ from jplace._errors import (
     annotate,
     require_callable,
 )
+from jplace._lifetime.blocks import Block, Scope
 from jplace._memory import ledger, stats
 from jplace._oom import note
 from jplace._place.current import as_place
@@ -131,7 +131,8 @@ class Offloaded:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_tracing():  # The outer function's plan covers this one.
             return self._function(*args, **kwargs)
-        with self._prepared(args, kwargs) as (call, traced, runner):
+        call = self._arguments(args, kwargs)
+        with self._lock, Block(self._prepare, call) as (traced, runner):
             if jax.ShapeDtypeStruct in map(type, call.arrays):
                 position = next(
                     n for n in call.positions if type(call.leaves[n]) is jax.ShapeDtypeStruct
@@ -171,8 +172,10 @@ class Offloaded:
         Raises:
           OutOfMemoryError: if the budget is too small, with one that would do.
         """
+        call = self._arguments(args, kwargs)
         with (
-            self._prepared(args, kwargs) as (call, traced, runner),
+            self._lock,
+            Block(self._prepare, call) as (traced, runner),
             Progress(self._name) as progress,
         ):
             placement = runner.placement(traced.trace, [*call.arrays, *traced.trace.weights])
@@ -180,34 +183,33 @@ class Offloaded:
         assert self._place is not None and self._budget is not None
         return report(program, f"{self._name} on {ledger.describe(self._place)}", self._budget)
 
-    @contextlib.contextmanager
-    def _prepared(self, args: Any, kwargs: Any) -> Iterator[tuple[Arguments, _Traced, Runner]]:
+    def _arguments(self, args: Any, kwargs: Any) -> Arguments:
         devices.refuse_forked()
         if thread_state.staging():
             supported.refuse_transformation(self._name)
-        callee = arguments.as_pytree(self._function)
-        call = Arguments(callee, args, kwargs)
-        with (
-            self._lock,
-            thread_state.on_one_device(),
-            modules.tracking(bool(call.module_positions)),
-        ):
-            if self._is_closed:
-                raise EngineError(f"This offload of {self._name} has been closed. Make a new one.")
-            try:
-                call.read()
-            except arguments.TracerArgumentError:
-                supported.refuse_transformation(self._name)
-            runner, _ = self._start()
+        return Arguments(arguments.as_pytree(self._function), args, kwargs)
 
-            def make() -> _Traced:
-                self._note_floats(call)
-                function = self._function if callee is None else None
-                found = trace(function, self._name, call, call.donated(*self._donation))
-                return _Traced(found, results.replaced_by_small(found.outputs, self._budget or 0))
+    def _prepare(self, scope: Scope, call: Arguments) -> tuple[_Traced, Runner]:
+        """The caller holds the lock."""
+        scope.enter(thread_state.on_one_device())
+        if call.module_positions:
+            scope.enter(modules.tracking())
+        if self._is_closed:
+            raise EngineError(f"This offload of {self._name} has been closed. Make a new one.")
+        try:
+            call.read()
+        except arguments.TracerArgumentError:
+            supported.refuse_transformation(self._name)
+        runner, _ = self._start()
 
-            key = call.key, thread_state.behaviour()
-            yield call, _cached(self._traces, key, make, _MOST_TRACES), runner
+        def make() -> _Traced:
+            self._note_floats(call)
+            function = self._function if arguments.as_pytree(self._function) is None else None
+            found = trace(function, self._name, call, call.donated(*self._donation))
+            return _Traced(found, results.replaced_by_small(found.outputs, self._budget or 0))
+
+        key = call.key, thread_state.behaviour()
+        return _cached(self._traces, key, make, _MOST_TRACES), runner
 
     def _note_floats(self, call: Arguments) -> None:
         """`jit` would trace a Python float, such as a learning rate, so users expect that."""
@@ -278,8 +280,11 @@ def _room_on(place: Place) -> int | None:
 
 def _cached(cache: dict[Any, _T], key: Hashable, make: Callable[[], _T], most: int) -> _T:
     """The least recently used entry goes first."""
-    found = cache.pop(key, None)
-    cache[key] = found = make() if found is None else found
+    if (found := cache.get(key)) is None:
+        found = make()
+    else:
+        del cache[key]
+    cache[key] = found
     while len(cache) > most:
         del cache[next(iter(cache))]
     return found

@@ -1,11 +1,13 @@
 """Host arrays during a call, and the copies that are kept of those that cannot change."""
 
+import functools
 import weakref
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
 
+from jplace._lifetime.atomic import on_death
 from jplace._runtime import devices
 from jplace._streaming import boxes
 from jplace._streaming.graph import Reshape, Slice
@@ -48,7 +50,8 @@ class Memo:
             return copies
         copies = Copies()
         copies.may_pin = may_pin
-        copies.original = weakref.ref(array, lambda _: known.pop(key, copies).clear())
+        forget = functools.partial(known.pop, key, None)
+        copies.original = on_death(array, copies.on_device.clear, copies.pinned.clear, forget)
         known[key] = copies
         return copies
 

@@ -102,8 +102,9 @@ class Mover:
 
     def release(self, values: Iterable[Value]) -> None:
         for value in values:
-            if (slot := self._residents.pop(value, None)) is not None:
+            if (slot := self._residents.get(value)) is not None:
                 slot[0].on_device.pop(slot[1], None)
+                del self._residents[value]
 
     def keep_only(self, wanted: Iterable[tuple[Value, HostArray]]) -> None:
         """For a change of plan. Copies that both plans want stay."""

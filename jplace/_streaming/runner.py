@@ -128,8 +128,7 @@ class Runner:
         if is_first:
             self._mover.keep_only((value, run.on_host(value)) for value in program.residents)
         self._last, self._mover.may_pin_weights = program, True
-        with contextlib.nullcontext() if self._mover.has_bus else parallel.beside_kernels():
-            found = run.results()
+        found = run.results() if self._mover.has_bus else parallel.beside_kernels(run.results)
         self._mover.release_changeable()
         return self._handed_back(program, trace, found, donated)
 
@@ -186,5 +185,5 @@ def _retyping(sharding: Any, is_committed: bool, wanted: ArrayType) -> Any:
     given = jax.ShapeDtypeStruct(
         wanted.shape, wanted.dtype, sharding=sharding, weak_type=wanted.weak
     )
-    with thread_state.neutral(), jax.enable_x64(True):
+    with thread_state.neutral(enable_x64=True):
         return jax.jit(lambda x: x, out_shardings=sharding).lower(given).compile()

@@ -61,7 +61,7 @@ def copied(arrays: list[Any], to: Destination) -> list[jax.Array]:
 
 def converted(array: Any, dtype: Any) -> jax.Array:
     """On the array's own devices, and in a new buffer."""
-    with thread_state.neutral(), jax.enable_x64(True):
+    with thread_state.neutral(enable_x64=True):
         # Committed first, or the conversion would run on the default device.
         array = (
             _in_device_memory(array) if array.committed else jax.device_put(array, array.sharding)
@@ -90,7 +90,7 @@ def summed(array: Any) -> jax.Array:
 def finished(array: Any, to: Destination) -> jax.Array:
     """An array that is on the destination's devices, in its layout or as terms of a sum."""
     mesh = getattr(to.sharding, "mesh", None) if to.is_unreduced else None
-    with thread_state.neutral(), intact([array]), jax.set_mesh(mesh):
+    with thread_state.neutral(mesh), intact([array]):
         result: jax.Array = jax.device_put(array, to.format or to.sharding)
     return result
 
@@ -118,4 +118,4 @@ def retyped(array: Any, to: Destination) -> Any:
 def intact(arrays: list[Any]) -> contextlib.AbstractContextManager[Any]:
     """With x64 off, JAX truncates a 64-bit array on its way to another backend."""
     wide = any(array.dtype.itemsize >= 8 for array in arrays)
-    return jax.enable_x64(True) if wide else contextlib.nullcontext()
+    return thread_state.options(enable_x64=True) if wide else contextlib.nullcontext()

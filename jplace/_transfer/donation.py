@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jplace._errors import TransferError
+from jplace._memory import ledger
 from jplace._runtime import arrays
 from jplace._transfer.sources import Owner, SourceTree
 from jplace._trees.prefix import MismatchError, spread
@@ -38,3 +39,4 @@ def free(donated: list[Any], tree: SourceTree, leaves: list[Any]) -> None:
     for array in unused:
         if not array.is_deleted():
             array.delete()
+            ledger.note_deleted(array)

@@ -1,7 +1,6 @@
 """The routes from a JAX array to NumPy. None leaves a cached host copy on the array."""
 
 import collections
-import contextlib
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -53,14 +52,8 @@ def views_of_pinned(arrays: list[Any]) -> list[np.ndarray]:
 
 def _read(arrays: list[Any]) -> list[np.ndarray]:
     # Not device_get, which on JAX 0.11 keeps a pinned array from being donated for good.
-    with _past_the_guard():
+    with thread_state.unguarded():  # As explicit as `device_get`, but JAX cannot tell.
         return list(map(np.asarray, arrays))
-
-
-def _past_the_guard() -> contextlib.AbstractContextManager[Any]:
-    """These reads are as explicit as `device_get`, but JAX cannot tell."""
-    is_guarded = getattr(jax.config, "jax_transfer_guard_device_to_host", None)
-    return jax.transfer_guard_device_to_host("allow") if is_guarded else contextlib.nullcontext()
 
 
 def in_pieces(sources: list[Source], _: object) -> list[np.ndarray]:
@@ -142,7 +135,7 @@ def _try_through_pinned(device: devices.Device, pieces: list[Piece]) -> bool:
 
 def _start_by_xla(arrays: list[Any]) -> list[Any]:
     aliases = list(map(copies.reading_alias, arrays))
-    with _past_the_guard():
+    with thread_state.unguarded():
         for alias in aliases:
             alias.copy_to_host_async()
     return aliases

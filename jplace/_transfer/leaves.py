@@ -83,7 +83,7 @@ def device_dtype(array: np.ndarray) -> np.dtype:
 def _conversion(source: np.dtype, x64: bool) -> tuple[np.dtype, tuple[int, int] | None]:
     native = source if source.isnative else source.newbyteorder("=")
     try:
-        with jax.enable_x64(x64):
+        with thread_state.options(enable_x64=x64):
             dtype = jax.typeof(np.empty(0, native)).dtype
     except TypeError:
         raise BadLeafError(
@@ -145,7 +145,8 @@ def from_dlpack(tensor: Any) -> np.ndarray | jax.Array:
 
 
 def _through_jax(tensor: Any) -> np.ndarray | jax.Array:
-    with thread_state.eagerly(), jax.enable_x64(True):  # Narrowing is decided later, with checks.
+    # Narrowing is decided later, with checks.
+    with thread_state.eagerly(), thread_state.options(enable_x64=True):
         array = jax.dlpack.from_dlpack(tensor)
         if devices.lives_in_host_memory(array.device) or (
             array.dtype.name in ("int64", "uint64", "float64", "complex128")

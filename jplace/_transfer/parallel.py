@@ -13,6 +13,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from jplace._lifetime.threads import helpers
 from jplace._sizes import KIB, MIB
 
 Pair: TypeAlias = tuple[np.ndarray, np.ndarray]  # A target, and a source of the same shape.
@@ -27,14 +28,12 @@ _MOST_YIELDING_S = 0.01  # On a busy machine, each yield can cost a whole time s
 _is_beside_kernels = contextvars.ContextVar("is_beside_kernels", default=False)
 
 
-@contextlib.contextmanager
-def beside_kernels() -> Iterator[None]:
-    """Copies take half the cores and give way, as all of XLA's threads wait for a preempted one."""
-    token = _is_beside_kernels.set(True)
-    try:
-        yield
-    finally:
-        _is_beside_kernels.reset(token)
+def beside_kernels(fn: Callable[[], _T]) -> _T:
+    """Calls `fn`. Its copies take half the cores and give way, as all of XLA's threads wait for a
+    preempted one."""
+    context = contextvars.copy_context()
+    context.run(_is_beside_kernels.set, True)
+    return context.run(fn)
 
 
 def threads_for(nbytes: int) -> int:
@@ -54,7 +53,7 @@ def run_all(tasks: Sequence[Callable[[], _T]], threads: int) -> list[_T]:
             for _ in range(min(threads, len(tasks)) - 1):
                 # Not threading.Thread, whose start takes a lock that an interrupt can leave held.
                 # The context carries NumPy's error state.
-                _thread.start_new_thread(contextvars.copy_context().run, (_work, todo, done))
+                _thread.start_new_thread(contextvars.copy_context().run, (_help, todo, done))
         _work(todo, done)
         outcomes = sorted(done.get() for _ in tasks)
     finally:
@@ -63,6 +62,15 @@ def run_all(tasks: Sequence[Callable[[], _T]], threads: int) -> list[_T]:
         if error is not None:
             raise error
     return [result for _, result, _ in outcomes]
+
+
+def _help(todo: _Todo, done: _Done) -> None:
+    """An interrupt ends the call before its helpers, and an exit may follow."""
+    helpers.add(_thread.get_ident())
+    try:
+        _work(todo, done)
+    finally:
+        helpers.discard(_thread.get_ident())
 
 
 def _work(todo: _Todo, done: _Done) -> None:

@@ -88,7 +88,7 @@ def as_parts(sources: list[Source], to: Destination) -> list[jax.Array]:
 def device_put(sources: list[Source], to: Destination) -> list[jax.Array]:
     results: list[jax.Array] = []
     for batch in _batches(sources):
-        with jax.enable_x64(True):  # The dtypes have been decided.
+        with thread_state.options(enable_x64=True):  # The dtypes have been decided.
             for source, data in zip(batch, _private(batch), strict=True):
                 value = _weakly_typed(data) if source.weak else data
                 results.append(_put_locally(value, to))
@@ -103,7 +103,7 @@ def _put_locally(value: Any, to: Destination) -> jax.Array:
 
 
 def _weakly_typed(data: np.ndarray) -> Any:
-    with thread_state.neutral(), jax.default_device(devices.host_device()), jax.enable_x64(True):
+    with thread_state.neutral(default_device=devices.host_device(), enable_x64=True):
         return arrays.weakly_typed(jax.device_put(data))
 
 
