@@ -1,9 +1,10 @@
-"""Mixes every part of jplace on eight threads, with injected failures and tight limits.
+"""Mixes every part of jplace on eight threads, with failures, tight limits and Ctrl-C.
 
 Every value is checked, and threads, live arrays, caches and resident memory must end where they
 began. The seed fixes each thread's choices; how the threads interleave is up to the machine.
 
     python -m benchmarks.soak --seconds=600
+    python -m tests.cuda_standin -m benchmarks.soak --seconds=600 --gpu
 """
 
 import argparse
@@ -11,6 +12,7 @@ import collections
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
 import random
 import threading
@@ -24,11 +26,14 @@ import numpy as np
 import psutil
 
 import jplace
+from benchmarks.interrupts import interrupt, quiet_about_dropped_interrupts
 
 THREADS, LAYERS, LAYER_SIZE = 8, 12, 100_000
 BUDGET = 5 * 4 * LAYER_SIZE
 SIZES = (1, 256, 100_000, 300_000)
 MOST_GROWTH = 64 << 20
+WIDTH = 256
+JOBS = "transfers contexts pipeline counting storing offloading prefetching reports".split()  # noqa: SIM905
 increment = jax.jit(lambda x: x + 1)
 
 
@@ -48,8 +53,25 @@ def sometimes_fail(x: Any, fail: bool) -> Any:
     return increment(x)
 
 
+def forward(weights: list[Any], x: Any) -> tuple[Any, Any]:
+    for weight in weights:
+        x = (weight * x).sum(axis=1) + 1
+    return x, weights[0] + x
+
+
+def offloaded_model() -> tuple[Any, list[np.ndarray]]:
+    """Made once, since a new one would compile again, and XLA keeps some of what that takes."""
+    weights = [np.full((WIDTH, WIDTH), 1 / WIDTH, np.float32) for _ in range(6)]
+    for weight in weights[1:]:
+        weight.flags.writeable = False
+    model = jplace.offload(forward, "gpu:0", budget="1200KiB")
+    model(weights, np.ones(WIDTH, np.float32))
+    return model, weights
+
+
 class Soak:
-    def __init__(self, stack: contextlib.ExitStack) -> None:
+    def __init__(self, stack: contextlib.ExitStack, model: Any, weights: list[np.ndarray]) -> None:
+        self.model, self.weights = model, weights
         self.places = jplace.places()
         self.devices = [place for place in self.places if place.memory_kind == "device"]
         self.pool = jplace.DeviceContextPool.instance()
@@ -92,7 +114,7 @@ class Soak:
     def counting(self, *_: Any) -> None:
         self.engine.compute(lambda n: n + 1, self.counter, out=self.counter, place="cpu")
 
-    def offload(self, rng: random.Random, *_: Any) -> None:
+    def storing(self, rng: random.Random, *_: Any) -> None:
         names = rng.sample(range(LAYERS), 4)
         self.store[names[0]] = np.full(LAYER_SIZE, names[0], np.float32)
         with contextlib.closing(self.store.stream(names)) as stream:
@@ -104,6 +126,11 @@ class Soak:
         self.store.budget = rng.choice([BUDGET, BUDGET * 4 // 5])
         if self.store.stats().peak_resident_bytes > BUDGET:
             raise AssertionError("The store passed its budget.")
+
+    def offloading(self, _: random.Random, __: np.ndarray, value: float) -> None:
+        x, large = self.model(self.weights, np.full(WIDTH, value, np.float32))
+        check(x, value + len(self.weights))
+        check(large, value + len(self.weights) + 1 / WIDTH)
 
     def prefetching(self, rng: random.Random, source: np.ndarray, value: float) -> None:
         def loader(fail_at: int) -> Any:
@@ -128,34 +155,56 @@ class Soak:
         ):  # Hits the other threads too.
             self.transfers(rng, source, value)
 
+    def one_job(self, rng: random.Random, tally: collections.Counter[str]) -> None:
+        job, value = rng.choice(JOBS), rng.randrange(1000)
+        try:
+            getattr(self, job)(rng, np.full(rng.choice(SIZES), value, np.float32), value)
+            tally[job] += 1
+        except (InjectedError, jplace.OutOfMemoryError) as error:
+            tally[type(error).__name__] += 1
+
     def work(self, seed: int, deadline: float) -> collections.Counter[str]:
         rng, tally = random.Random(seed), collections.Counter[str]()
-        jobs = [
-            "transfers",
-            "contexts",
-            "pipeline",
-            "counting",
-            "offload",
-            "prefetching",
-            "reports",
-        ]
         while time.monotonic() < deadline:
-            job, value = rng.choice(jobs), rng.randrange(1000)
-            try:
-                getattr(self, job)(rng, np.full(rng.choice(SIZES), value, np.float32), value)
-                tally[job] += 1
-            except (InjectedError, jplace.OutOfMemoryError) as error:
-                tally[type(error).__name__] += 1
+            self.one_job(rng, tally)
         return tally
 
+    def work_interrupted(self, seed: int, deadline: float) -> collections.Counter[str]:
+        """On the main thread, which alone gets signals."""
+        rng, tally = random.Random(seed), collections.Counter[str]()
+        settings = jax.config.values
+        while time.monotonic() < deadline:
+            interrupt(functools.partial(self.one_job, rng, tally), rng.uniform(1e-5, 0.05))
+            tally["interrupts"] += 1
+            if jax.config.values != settings:
+                raise AssertionError("An interrupt has changed JAX's settings.")
+        return tally
 
-def run(seconds: float, seed: int) -> collections.Counter[str]:
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(THREADS) as threads:
-        soak, deadline = Soak(stack), time.monotonic() + seconds
-        tallies = threads.map(lambda n: soak.work(seed * THREADS + n, deadline), range(THREADS))
-        tally = sum(tallies, collections.Counter[str]())
-        if soak.engine.wait_for_var(soak.counter) != tally["counting"]:
+    def finish(self, tally: collections.Counter[str]) -> None:
+        try:
+            self.engine.wait_for_all()
+        except* (InjectedError, jplace.OutOfMemoryError):
+            pass  # Those of pipelines that were interrupted before their wait.
+        count = self.engine.wait_for_var(self.counter)
+        if (
+            count != self.counter.version
+            or not 0 <= count - tally["counting"] <= tally["interrupts"]
+        ):
             raise AssertionError("The engine lost an update.")
+        self.store.evict()
+        if self.store.stats().resident_bytes:
+            raise AssertionError("A lease was lost.")
+
+
+def run(seconds: float, seed: int, *model: Any) -> collections.Counter[str]:
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(THREADS - 1) as threads:
+        soak, deadline = Soak(stack, *model), time.monotonic() + seconds
+        seeds = range(seed * THREADS, (seed + 1) * THREADS)
+        tallies = threads.map(lambda each: soak.work(each, deadline), seeds[1:])
+        with quiet_about_dropped_interrupts():
+            tally = sum(tallies, soak.work_interrupted(seeds[0], deadline))
+        soak.finish(tally)
+        soak.offloading(random.Random(), np.empty(0), 1)  # A failure leaves less resident.
     return tally
 
 
@@ -184,7 +233,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description="Soaks jplace.")
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--gpu", action="store_true", help="use real GPUs, not virtual ones")
+    parser.add_argument("--gpu", action="store_true", help="use XLA's GPU client, not virtual GPUs")
     options = parser.parse_args()
     faulthandler.dump_traceback_later(
         options.seconds + 150, exit=True
@@ -199,9 +248,10 @@ def main() -> None:
                 increment(placed := jplace.put(np.ones(size, np.float32)))
                 jplace.put(placed, dtype=np.float16)
                 del placed
-    run(3, options.seed + 1)
+    model = offloaded_model()
+    run(3, options.seed + 1, *model)
     before, resident = footprint()
-    tally = run(options.seconds, options.seed)
+    tally = run(options.seconds, options.seed, *model)
     after, resident_after = footprint()
     growth = resident_after - resident
     print(dict(tally), f"before: {before}", f"after:  {after}", sep="\n")

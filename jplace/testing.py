@@ -35,8 +35,12 @@ def assert_on(tree: Any, place: TargetLike) -> None:
       tree: any that `put` takes. NumPy arrays are on "cpu".
       place: any target of `put`'s. A wish is met at each of the places that it may fall back to.
 
+    Raises:
+      AssertionError: if that does not hold.
+
     Example:
-      assert_on(params, {"embed": "cpu", "layers": jax.P("model")})
+      >>> params = {"embed": np.ones(2), "layers": jplace.put(np.ones(2), "gpu:0")}
+      >>> jplace.testing.assert_on(params, {"embed": "cpu", "layers": "gpu:0"})
     """
     __tracebackhide__ = True
     leaves, structure = flatten(tree)
@@ -102,7 +106,18 @@ def _whereabouts(leaf: Any) -> Any:
 
 @contextlib.contextmanager
 def assert_no_leak(place: PlaceLike | None = None) -> Iterator[None]:
-    """Fails if live arrays take more of `place` after the block than before, naming the lines."""
+    """Fails if live arrays take more of a place after a block than before.
+
+    Args:
+      place: None is the current place.
+
+    Raises:
+      AssertionError: on leaving, with the lines that made them.
+
+    Example:
+      >>> with jplace.testing.assert_no_leak("gpu:0"):
+      ...     total = float(jplace.put(np.ones(2), "gpu:0").sum())
+    """
     __tracebackhide__ = True
     where = as_place(place)
     before = _holders(where)

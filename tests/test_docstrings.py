@@ -118,7 +118,9 @@ def gives_a_result(value):
     if inspect.isclass(value) or isinstance(value, property):  # A property's summary says what.
         return False
     result = str(inspect.signature(value).return_annotation)
-    return not re.fullmatch(r"None|[\w.]+\[None(, None)*\]", result)  # A block that gives nothing.
+    return not re.fullmatch(
+        r"None|[\w.]+\[None(Type)?(, None)*\]", result
+    )  # A block that gives nothing.
 
 
 @pytest.mark.parametrize("name", PUBLIC)

@@ -1,42 +1,182 @@
-"""A KeyboardInterrupt at any point of a transfer leaks no reservation and leaves no lock held."""
+"""A KeyboardInterrupt at any point of any call leaves no lock held and no count adrift."""
 
 import contextlib
 import gc
 import itertools
+import random
 import sys
+import threading
 
 import jax
 import numpy as np
 import pytest
 
 import jplace
-from tests.support import KIB, MIB, ROOT, TIMEOUT, floats, room_for, script
+from benchmarks.interrupted_calls import SUBJECTS
+from tests.conftest import GPU_CLIENT
+from tests.support import KIB, MIB, ROOT, TIMEOUT, floats, library, room_for, run
 
-PACKAGE = str(ROOT / "jplace")
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+
+PACKAGE = (str(ROOT / "jplace"),)
+# And the Python code whose state jplace relies on: locks, futures, blocks and JAX's options.
+PLUMBING = (
+    *PACKAGE,
+    threading.__file__,
+    contextlib.__file__,
+    sys.modules["concurrent.futures._base"].__file__,
+    sys.modules[type(jax.enable_x64).__module__].__file__,
+)
+# One at each point takes minutes, so each run takes a seeded share.
+MOST_POINTS = 60 if GPU_CLIENT else 300
+
+
+class Interrupter:
+    """Raises at chosen places among those where Python would look for signals."""
+
+    def __init__(self, *points, files=PLUMBING):
+        self.points, self.files, self.seen = set(points), files, 0
+
+    def __call__(self, call):
+        """Gives the error, which a notebook would keep too, or None if there was none."""
+        try:
+            sys.setprofile(self._profile)
+            call()
+        except KeyboardInterrupt as error:
+            return error
+        finally:
+            sys.setprofile(None)
+        return None
+
+    def _profile(self, frame, event, _):
+        if event in ("call", "c_return") and frame.f_code.co_filename.startswith(self.files):
+            self.seen += 1
+            if self.seen - 1 in self.points:
+                raise KeyboardInterrupt  # Which also ends the profiling.
 
 
 def interrupted_at(point, call):
-    """Interrupts `call` at the nth place in jplace where Python would look for signals.
+    error = (interrupter := Interrupter(point, files=PACKAGE))(call)
+    assert error or interrupter.seen <= point, "The interrupt was swallowed."
+    return error
 
-    Gives the error, which a notebook would keep too, or None if there are not that many.
-    """
-    points = itertools.count()
 
-    def profile(frame, event, _):
-        is_ours = frame.f_code.co_filename.startswith(PACKAGE)
-        if is_ours and event in ("call", "c_return") and next(points) == point:
-            sys.setprofile(None)
-            raise KeyboardInterrupt
+def some_points(call, most=MOST_POINTS, files=PLUMBING):
+    (counter := Interrupter(files=files))(call)
+    assert counter.seen > 5
+    return sorted(random.Random(0).sample(range(counter.seen), min(most, counter.seen)))
 
-    try:
-        sys.setprofile(profile)
-        call()
-    except KeyboardInterrupt as error:
-        return error
-    finally:
-        sys.setprofile(None)
-    assert next(points) <= point, "The interrupt was swallowed."
-    return None
+
+@pytest.mark.parametrize("name", SUBJECTS)
+def test_everything_works_after_an_interrupt(name, threads):
+    settings = jax.config.values
+    with contextlib.ExitStack() as stack:
+        subject = SUBJECTS[name](stack)
+        subject.check()
+        for point in some_points(subject.call):
+            error = Interrupter(point)(subject.call)
+            assert jax.config.values == settings, point
+            assert not (fault := threads.submit(subject.check).exception(TIMEOUT)), (point, fault)
+            del error
+
+
+def test_a_second_interrupt_may_cut_the_repair_short(threads, monkeypatch):
+    def once(repair):
+        def cut_short(self):
+            if cuts:
+                raise cuts.pop()
+            repair(self)
+
+        return cut_short
+
+    cuts = []
+    for cls in jplace._lifetime.monitor.Repairable.__subclasses__():
+        monkeypatch.setattr(cls, "_repair", once(cls._repair))
+    for name in ("compute", "stream", "update"):
+        with contextlib.ExitStack() as stack:
+            subject, count = SUBJECTS[name](stack), 0
+            subject.check()
+            files = tuple(str(ROOT / "jplace" / part) for part in ("_engine", "_offload"))
+            for point in some_points(subject.call, MOST_POINTS // 2, files):
+                cuts[:] = [KeyboardInterrupt]
+                Interrupter(point, files=files)(subject.call)
+                count, cuts[:] = count + (not cuts), []
+                threads.submit(subject.check).result(TIMEOUT)
+            assert count, name
+
+
+def test_on_complete_ends_its_operation_or_may_be_called_again(engine):
+    var, callbacks = engine.new_variable(0), []
+
+    def step():
+        engine.push_async(callbacks.append, writes=[var])
+        engine.push(lambda: setattr(var, "value", var.value + 1), writes=[var])
+        while not callbacks:
+            with contextlib.suppress(TimeoutError):
+                engine.wait_for_all(timeout=0.001)
+        return callbacks.pop()
+
+    files = (str(ROOT / "jplace" / "_engine" / "scheduler.py"),)
+    for point in some_points(step(), files=files):
+        before = engine.wait_for_var(var, timeout=TIMEOUT), var.version
+        Interrupter(point, files=files)(on_complete := step())
+        with contextlib.suppress(jplace.EngineError):
+            on_complete()
+        assert engine.wait_for_var(var, timeout=TIMEOUT) == before[0] + 1
+        assert var.version == before[1] + 2
+
+
+def test_an_update_is_whole_or_absent_and_keeps_its_pinned_share(gpu):
+    with jplace.OffloadStore(gpu, "4KiB", host_budget="2KiB") as store:
+        values = {"a": floats(KIB), "b": floats(KIB)}
+        store.update(values)
+        store.clear()
+        for point in some_points(lambda: store.update(values)):
+            store.clear()
+            Interrupter(point)(lambda: store.update(values))
+            assert (len(store), store.stats().host_bytes) in ((0, 0), (2, 2 * KIB))
+            store.clear()
+            store.update(values)
+            jplace.testing.assert_on(dict(store), "gpu_pinned")
+
+
+def test_blocks_give_back_the_threads_state(other):
+    pool, mine = jplace.DeviceContextPool.instance(), jplace.DeviceContext(other)
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
+
+    def blocks():
+        with pool.override({other: mine}), jplace.place_guard(other), jplace.explain_oom():
+            jplace.memory_report(other)  # Which leaves the mesh for a moment.
+
+    with jax.set_mesh(mesh):
+        before = jax.config.values, pool.get(other), mesh
+        blocks()
+        for point in some_points(blocks, 3 * MOST_POINTS):
+            error = Interrupter(point)(blocks)
+            assert (jax.config.values, pool.get(other), jax.sharding.get_mesh()) == before, point
+            del error
+
+
+def test_an_offloaded_step_updates_a_module_whole_or_not_at_all(gpu):
+    nnx = library("flax.nnx")
+
+    class Pair(nnx.Module):
+        def __init__(self):
+            self.first, self.second = (nnx.Param(np.zeros(4, np.float32)) for _ in range(2))
+
+    def step(pair):
+        pair.first[...] += 1
+        pair.second[...] += 1
+
+    pair, files = Pair(), (*PLUMBING, nnx.__path__[0])
+    with jplace.offload(step, gpu, budget="1MiB") as offloaded:
+        offloaded(pair), offloaded(pair)
+        for point in some_points(lambda: offloaded(pair), files=files):
+            error = Interrupter(point, files=files)(lambda: offloaded(pair))
+            count = float(pair.first[...][0])
+            offloaded(pair)
+            assert pair.first[...][0] == pair.second[...][0] == count + 1, point
+            del error
 
 
 CALLS = {
@@ -48,9 +188,8 @@ CALLS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_an_interrupt_at_each_point(call, threads):
+def test_an_interrupt_at_each_point_of_a_transfer(call, threads):
     tree = [floats(KIB), floats(256 * KIB), np.ones(64 * KIB)]
     placed, settings = jplace.copy(tree, "gpu:0"), jax.config.values
     call(tree, placed)
@@ -74,29 +213,5 @@ def test_an_interrupt_at_each_point(call, threads):
 
 
 def test_real_signals():
-    script(
-        """
-        import gc, random, signal
-        from tests.cuda_standin import controls
-        jplace.configure(virtual_gpus=0 if controls.ACTIVE else 1, preallocate=False)
-        def interrupt(*_):
-            armed.clear()
-            raise KeyboardInterrupt
-        signal.signal(signal.SIGALRM, interrupt)
-        rng = random.Random(0)
-        trees = [np.ones(256, np.float32), [np.ones(1 << 20, np.float32)] * 3]
-        for tree in trees:
-            jplace.to_numpy(jplace.put(tree))
-        for n in range(1500):
-            armed, tree = [True], trees[n % 5 == 0]
-            try:
-                signal.setitimer(signal.ITIMER_REAL, rng.uniform(2e-5, 3e-4 if n % 5 else 5e-3))
-                while armed:
-                    jplace.to_numpy(jplace.put(tree))
-            except KeyboardInterrupt:
-                pass
-        gc.collect()
-        with jplace.memory_limit("gpu:0", 16 << 20):
-            assert jplace.to_numpy(jplace.copy(np.ones(4 << 20, np.float32))).all()
-        """
-    )
+    flags = ["--signals=40", "--gpu"] if GPU_CLIENT else ["--signals=150"]
+    assert run("-m", "benchmarks.interrupts", *flags).stdout.count("works") == len(SUBJECTS)

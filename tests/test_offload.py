@@ -526,3 +526,46 @@ def test_a_lower_budget_waits_for_a_load_ahead(threads, transfers):
             gate.open()
             lowering.result(TIMEOUT)
             assert store.budget == store.stats().resident_bytes == KIB
+
+
+def test_the_lease_of_a_thread_that_has_gone_is_reported(make, threads):
+    store = make(2, 1)
+    holder = threading.Thread(target=(block := store.resident(0)).__enter__)
+    holder.start(), holder.join()
+    with pytest.raises(OutOfMemoryError, match="or gone"):
+        threads.submit(use, store, 1).result(TIMEOUT)
+    block.__exit__(None, None, None)
+    assert use(store, 1)[0] == 1
+
+
+def test_a_failed_update_gives_back_its_pinned_share(make):
+    store = make(0, 2, host_budget="2KiB")
+    with pytest.raises(OutOfMemoryError):
+        store.update(a=floats(KIB), b=floats(KIB), too_large=floats(3 * KIB))
+    store.update(c=floats(KIB), d=floats(KIB))
+    assert_on(dict(store), "gpu_pinned")
+
+
+def test_what_could_not_be_pinned_takes_no_pinned_share(make):
+    store = make(0, 2, host_budget="1KiB")
+    with room_for("gpu_pinned", KIB // 2):
+        store.update(large=floats(KIB), small=floats(KIB // 2))
+    assert_on(store["small"], "gpu_pinned")
+
+
+def test_close_waits_for_the_work_that_uses_a_copy():
+    with OffloadStore("cpu", KIB) as store:
+        store[0] = floats(KIB)
+        with store.resident(0) as weights:
+            pending = slow(weights)
+    assert pending.is_ready() and store.stats().resident_bytes == 0
+
+
+def test_popitem_takes_the_first(make):
+    store = make(2, 1)
+    assert [(name, np.asarray(x)[0]) for name, x in (store.popitem(), store.popitem())] == [
+        (0, 0),
+        (1, 1),
+    ]
+    pytest.raises(KeyError, store.popitem)
+    assert store.stats().host_bytes == 0

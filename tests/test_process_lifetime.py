@@ -1,8 +1,12 @@
 """Ctrl-C, exit and fork, each in a process of its own. E6 is a port of MXNet's test."""
 
+import textwrap
+import threading
+
 import pytest
 
-from tests.support import KINDS, script
+import jplace
+from tests.support import KINDS, ROOT, Gate, run, script
 
 INTERRUPT = """
         import signal
@@ -130,3 +134,124 @@ def test_a_forked_child_raises_and_names_spawn():
         assert engine.wait_for_var(engine.compute(int)) == context.submit(int).result() == 0
         """
     )
+
+
+# Exits in less time than the real ones take.
+HASTY = """
+        import time
+        jplace._context.exiting._GRACE_S = 0.1
+        x, began = np.ones((300, 300), np.float32), threading.Event()
+        work = jax.jit(lambda x, n: jax.lax.fori_loop(0, n, lambda _, a: jax.numpy.tanh(a @ a), x))
+        def busy(steps=1):
+            began.set()
+            work(x, steps).block_until_ready()
+        def catches_everything():
+            while True:
+                try:
+                    busy()
+                except BaseException:
+                    pass
+        def start(job):
+            began.clear()
+            jplace.Stream("cpu").submit(job)
+            began.wait()
+        x = jplace.put(x, "cpu")
+        busy()
+"""
+
+
+@pytest.mark.parametrize(("ending", "code"), [("sys.exit(3)", 3), ("raise KeyError", 1)])
+def test_a_worker_inside_jax_does_not_change_the_exit(ending, code):
+    done = script(
+        HASTY
+        + f"""
+        def loader(job):
+            yield 0
+            try:
+                job()
+            finally:
+                os.write(1, b"cleaned ")
+        def stuck():
+            began.set(), threading.Event().wait()
+        kept = []
+        for job in (stuck, lambda: busy(1500), lambda: [busy() for _ in iter(int, 1)]):
+            began.clear()
+            kept.append(jplace.prefetch(loader(job), "cpu"))
+            began.wait()
+        if {code} == 1:  # A normal exit would wait for these.
+            start(catches_everything)
+            engine = jplace.create_engine("pooled")
+            engine.push(lambda: [busy() for _ in iter(int, 1)], place="cpu")
+        store = jplace.OffloadStore("cpu", "1MiB")
+        store.update(a=np.ones(4), b=np.ones(4))
+        half_read = store.stream()
+        work(x, 1), next(half_read)
+        {ending}
+        """,
+        code=code,
+    )
+    assert done.stdout.split() == ["cleaned"] * 2
+    assert done.stderr.count("Traceback") == (code == 1) and "ignored" not in done.stderr
+
+
+def test_a_multiprocessing_worker_finishes_its_work_and_reports(tmp_path):
+    (program := tmp_path / "program.py").write_text(
+        textwrap.dedent(
+            """
+            import multiprocessing, os, threading, time, jplace
+
+            def late(word):
+                time.sleep(0.3)
+                os.write(1, word.encode() + b" ")
+
+            def work(method):
+                global engine
+                context, engine = jplace.DeviceContext("cpu"), jplace.create_engine("pooled")
+                context.submit(late, method)
+                engine.push(lambda: [late("engine"), 1 / 0], place="cpu")
+                if method == "fork":
+                    wait = threading.main_thread().join
+                    threading.Thread(target=lambda: [wait(), context.submit(late, "thread")]).start()
+
+            if __name__ == "__main__":
+                for method in ("fork", "forkserver", "spawn"):
+                    child = multiprocessing.get_context(method).Process(target=work, args=(method,))
+                    child.start(), child.join()
+                    assert child.exitcode == 0
+            """
+        )
+    )
+    done = run(program, JAX_PLATFORMS="cpu")
+    assert sorted(done.stdout.split()) == [*["engine"] * 3, "fork", "forkserver", "spawn", "thread"]
+    assert done.stderr.count("nobody waited") == 3
+
+
+def test_a_hung_engine_cannot_hang_the_test_run(tmp_path):
+    (hung := tmp_path / "test_hung.py").write_text(
+        textwrap.dedent(
+            """
+            import threading, jplace, pytest
+
+            @pytest.fixture
+            def engine():
+                with jplace.create_engine("pooled") as engine:
+                    yield engine
+
+            def test_hung(engine):
+                engine.push(threading.Event().wait)
+                engine.wait_for_all()
+            """
+        )
+    )
+    options = "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", "--timeout=2"
+    assert "Timeout" in run("-m", "pytest", *options, hung, code=1, JAX_PLATFORMS="cpu").stdout
+
+
+def test_a_test_runners_timeout_does_not_wait_for_the_engine():
+    gate = Gate()
+    with pytest.raises(pytest.fail.Exception), jplace.create_engine("pooled") as engine:
+        engine.push(gate)
+        gate.wait_until_entered()
+        pytest.fail("Timeout")
+    assert any(thread.name.startswith("jplace compute") for thread in threading.enumerate())
+    gate.open()

@@ -18,9 +18,24 @@ _T = TypeVar("_T")
 
 
 class DeviceContext(concurrent.futures.Executor):
-    """A device's executor, with a `compute_stream` and a `copy_stream`.
+    """A device's executor: runs functions there in the background, one at a time and in order.
 
     `DeviceContextPool.get` gives the shared one. Make your own for `DeviceContextPool.override`.
+
+    Args:
+      place: its device. None is the current place, and a pinned place means its GPU.
+
+    Attributes:
+      place, device: where it runs.
+      compute_stream, copy_stream: the streams of `submit` and of `copy_async`.
+
+    Raises:
+      PlaceError: if the place is absent.
+
+    Example:
+      >>> with jplace.DeviceContext("gpu:0") as context:
+      ...     print(context.submit(jnp.sum, np.ones(8)).result())
+      8.0
     """
 
     _type: ClassVar[AllocationType | None] = None
@@ -47,11 +62,30 @@ class DeviceContext(concurrent.futures.Executor):
         return f"<{type(self).__name__} {self.place} ({devices.model_name(self.device)})>"
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
-        """`Stream.submit` on the compute stream: array arguments are put on the place."""
+        """`Stream.submit` on the compute stream: array arguments are put on the place.
+
+        Args:
+          fn: the function to run.
+          *args, **kwargs: its arguments.
+
+        Returns:
+          A `concurrent.futures.Future` of its result, or of its error.
+
+        Raises:
+          TransferError: for an array that could not arrive intact.
+          EngineError: if `fn` is not callable, or after `shutdown`.
+        """
         return self.compute_stream.submit(fn, *args, **kwargs)
 
     def new_stream(self) -> Stream:
-        """One more stream on this device. It lasts until it or the context is shut down."""
+        """Makes one more stream on this device.
+
+        Returns:
+          A `Stream`, which lasts until it or the context is shut down.
+
+        Raises:
+          EngineError: after `shutdown`.
+        """
         stream = Stream(self.place, name=f"stream {next(self._numbers)}")
         with self._lock:
             if self._closed:
@@ -63,7 +97,11 @@ class DeviceContext(concurrent.futures.Executor):
         return stream
 
     def wait(self) -> None:
-        """Blocks until the work submitted so far to any of its streams has ended."""
+        """Blocks until the work submitted so far to any of its streams has ended.
+
+        Raises:
+          EngineError: from one of its own jobs, which would wait for itself.
+        """
         streams = self._streams.copy()
         for stream in streams:
             stream._refuse_waiting_for_itself()
@@ -71,7 +109,15 @@ class DeviceContext(concurrent.futures.Executor):
             stream.synchronize()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Shuts down every stream. A pool builds a new context on the next `get`."""
+        """Shuts down every stream. A pool builds a new context on the next `get`.
+
+        Args:
+          wait: block until the queued work has ended.
+          cancel_futures: cancel what has not started.
+
+        Raises:
+          EngineError: if one of its own jobs would wait for it.
+        """
         with self._lock:
             self._closed = True
         for stream in self._streams:
@@ -81,31 +127,66 @@ class DeviceContext(concurrent.futures.Executor):
 
 
 class CPUContext(DeviceContext):
-    """The context of a CPU device."""
+    """The `DeviceContext` of a CPU device.
+
+    Args:
+      place: its device. None is the first.
+
+    Raises:
+      PlaceError: if the place is absent, or of another type.
+    """
 
     _type = AllocationType.CPU
 
 
 class GPUContext(DeviceContext):
-    """The context of a GPU and of its pinned memory."""
+    """The `DeviceContext` of a GPU and of its pinned memory.
+
+    Args:
+      place: its device. None is the first.
+
+    Raises:
+      PlaceError: if the place is absent, or of another type.
+    """
 
     _type = AllocationType.GPU
 
 
 class TPUContext(DeviceContext):
-    """The context of a TPU."""
+    """The `DeviceContext` of a TPU.
+
+    Args:
+      place: its device. None is the first.
+
+    Raises:
+      PlaceError: if the place is absent, or of another type.
+    """
 
     _type = AllocationType.TPU
 
 
 class XPUContext(DeviceContext):
-    """The context of an XPU."""
+    """The `DeviceContext` of an XPU.
+
+    Args:
+      place: its device. None is the first.
+
+    Raises:
+      PlaceError: if the place is absent, or of another type.
+    """
 
     _type = AllocationType.XPU
 
 
 class CustomContext(DeviceContext):
-    """The context of a device of another PJRT backend."""
+    """The `DeviceContext` of a device of another PJRT backend.
+
+    Args:
+      place: its device. None is the current place.
+
+    Raises:
+      PlaceError: if the place is absent, or of another type.
+    """
 
     _type = AllocationType.CUSTOM
 

@@ -26,10 +26,25 @@ from jplace._transfer.targets import (
 def copy_async(
     tree: Any, target: TargetLike = None, *, stream: Stream | None = None
 ) -> Future[Any]:
-    """A future of `copy(tree, target)`, on the first target's copy stream or on `stream`.
+    """`copy` in the background.
 
-    A bad leaf or place raises here, and a lack of memory through the future. NumPy and torch
-    buffers may be overwritten at once; a JAX leaf must not be donated before the future ends.
+    NumPy and torch buffers may be overwritten at once; a JAX leaf must not be donated before the
+    future ends.
+
+    Args:
+      tree, target: as for `put`.
+      stream: where to queue it. None is the copy stream of the first target's device.
+
+    Returns:
+      A `concurrent.futures.Future` of the copy. A lack of memory is raised through it.
+
+    Raises:
+      PlaceError, TransferError: for a bad place or leaf.
+
+    Example:
+      >>> future = jplace.copy_async(np.ones(2), "gpu:0")
+      >>> print(jplace.place_of(future.result()))
+      gpu:0
     """
     devices.refuse_forked()
     if not isinstance(stream, Stream | None):

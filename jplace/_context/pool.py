@@ -28,7 +28,19 @@ def _as_places(given: Iterable[PlaceLike] | PlaceLike) -> list[Place]:
 
 
 class DeviceContextPool:
-    """Builds each place's context on first use. `instance()` is the pool that a process shares."""
+    """One context for each place, built on first use. `instance()` is the process's shared pool.
+
+    Args:
+      places: those that it serves. None is all.
+
+    Raises:
+      PlaceError: if one is absent.
+
+    Example:
+      >>> pool = jplace.DeviceContextPool.instance()
+      >>> [int(total) for total in pool.map(jnp.sum, [np.ones(2), np.ones(3)])]
+      [2, 3]
+    """
 
     _shared: ClassVar["DeviceContextPool | None"] = None
     _shared_lock: ClassVar[threading.RLock] = threading.RLock()
@@ -45,7 +57,17 @@ class DeviceContextPool:
 
     @classmethod
     def init(cls, places: Iterable[PlaceLike] | None = None) -> "DeviceContextPool":
-        """Creates the shared pool, of all places by default. A repeat must name the same places."""
+        """Creates the shared pool.
+
+        Args:
+          places: those that it serves. None is all.
+
+        Returns:
+          The shared pool.
+
+        Raises:
+          PlaceError: if one is absent, or the pool exists with other places.
+        """
         pool = cls(places)
         with cls._shared_lock:
             shared = DeviceContextPool._shared
@@ -60,19 +82,34 @@ class DeviceContextPool:
 
     @classmethod
     def instance(cls) -> "DeviceContextPool":
-        """The shared pool, created with all places if there is none."""
+        """Finds the shared pool, or creates it with all places.
+
+        Returns:
+          The shared pool.
+        """
         devices.refuse_forked()
         with cls._shared_lock:
             return cls.init() if cls._shared is None else cls._shared
 
     @classmethod
     def is_initialized(cls) -> bool:
-        """Whether the shared pool exists."""
+        """Looks for the shared pool, and creates none.
+
+        Returns:
+          Whether it exists.
+        """
         return cls._shared is not None
 
     @classmethod
     def set_pool(cls, pool: "DeviceContextPool | None") -> None:
-        """Replaces the shared pool, or forgets it. The old one is not shut down."""
+        """Replaces the shared pool. The old one is not shut down.
+
+        Args:
+          pool: the new one. None only forgets the old.
+
+        Raises:
+          EngineError: if it is neither.
+        """
         if not isinstance(pool, DeviceContextPool | None):
             raise ArgumentError(f"set_pool takes a DeviceContextPool or None, got {pool!r}.")
         with cls._shared_lock:
@@ -99,7 +136,18 @@ class DeviceContextPool:
             raise PlaceError(f"{place} is not in {self!r}. Name it when the pool is made.")
 
     def get(self, place: PlaceLike | None = None) -> DeviceContext:
-        """The place's context, built once whatever the race. A pinned place's is its GPU's."""
+        """Finds a place's context, which is built once whatever the race.
+
+        Args:
+          place: None is the current place. A pinned place's context is its GPU's.
+
+        Returns:
+          Its `DeviceContext`.
+
+        Raises:
+          PlaceError: if the place is absent, or not in the pool.
+          EngineError: after `shutdown`.
+        """
         devices.refuse_forked()
         key = executing_place(place)
         if (context := self._overrides().get(key)) is not None:
@@ -113,11 +161,22 @@ class DeviceContextPool:
             return self._contexts[key]
 
     def device_contexts(self) -> dict[Place, DeviceContext]:
-        """Every place's context, in place order. None starts a thread before it has work."""
+        """Builds every place's context. None starts a thread before it has work.
+
+        Returns:
+          The contexts by place, in order.
+        """
         return {place: self.get(place) for place in self._visible_places()}
 
     def override(self, contexts: Mapping[PlaceLike, DeviceContext]) -> Block[None]:
-        """Has `get` give these contexts, on this thread only. Other places are as before."""
+        """Has `get` give other contexts for a block, on this thread only.
+
+        Args:
+          contexts: by place. Other places are as before.
+
+        Raises:
+          EngineError: if a value is no context.
+        """
         return Block(self._override, contexts)
 
     def _override(self, scope: Scope, contexts: Mapping[PlaceLike, DeviceContext]) -> None:
@@ -137,7 +196,15 @@ class DeviceContextPool:
             context.wait()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Shuts down every context. If this is the shared pool, `instance()` makes a new one."""
+        """Shuts down every context. If this is the shared pool, `instance()` makes a new one.
+
+        Args:
+          wait: block until the queued work has ended.
+          cancel_futures: cancel what has not started.
+
+        Raises:
+          EngineError: if one of its own jobs would wait for it.
+        """
         devices.refuse_forked()
         with self._shared_lock, self._lock:
             self._closed = True
@@ -149,13 +216,26 @@ class DeviceContextPool:
             context.wait()
 
     def submit(self, fn: Callable[..., _T], /, *args: Any, **kwargs: Any) -> Future[_T]:
-        """Runs `fn(*args, **kwargs)` on the next free device, and returns its future.
+        """Runs `fn(*args, **kwargs)` on the next free device.
 
         Uses the pool's accelerators, else its CPU devices. The arguments are treated as by
         `Stream.submit`. An error stays with its own future, and costs no other job its result.
 
+        Args:
+          fn: the function to run.
+          *args, **kwargs: its arguments.
+
+        Returns:
+          A `concurrent.futures.Future` of its result, or of its error.
+
+        Raises:
+          TransferError: for an array that could not arrive intact.
+          EngineError: if `fn` is not callable, or after `shutdown`.
+
         Example:
-          trials = [pool.submit(train, learning_rate=rate) for rate in (0.1, 0.01)]
+          >>> pool = jplace.DeviceContextPool.instance()
+          >>> [trial.result() for trial in [pool.submit(pow, 2, n) for n in (3, 4)]]
+          [8, 16]
         """
         contexts = self._workers(None)
         return _share([bind(fn, args, kwargs, pin=_are_cuda(contexts))], contexts)[0]
@@ -167,11 +247,22 @@ class DeviceContextPool:
         *,
         places: Iterable[PlaceLike] | None = None,
     ) -> Generator[_T, None, None]:
-        """Gives each item to the next free device, and yields `fn(item)` in the items' order.
+        """Gives each item to the next free device.
 
-        Uses the pool's accelerators by default, else its CPU devices. As with `Executor.map`,
-        all items are read now. An error, or closing the iterator, cancels those that have not
-        started; `submit` keeps jobs apart.
+        An error, or closing the iterator, cancels those that have not started; `submit` keeps
+        jobs apart.
+
+        Args:
+          fn: a function of one item.
+          items: all are read now, as with `Executor.map`.
+          places: where to run. None is the pool's accelerators, else its CPU devices.
+
+        Yields:
+          `fn(item)` in the items' order, or raises its error.
+
+        Raises:
+          PlaceError: for a place that is not in the pool.
+          EngineError: from a job on one of these places, which would wait for itself.
         """
         require_callable(fn)
         contexts = self._workers(places)

@@ -154,8 +154,13 @@ def prefetch(iterable: Iterable[Any], target: TargetLike = None, *, size: int = 
       An iterator and context manager. It has the loader's `len()` and its iterator's
       `get_state()`, where those exist.
 
+    Raises:
+      PlaceError, SettingsError, TypeError: for a bad target, size or loader.
+
     Example:
-      for batch in jplace.prefetch(loader, {"tokens": jax.P("data"), "step": jax.P()}): ...
+      >>> loader = ({"x": np.full(2, n)} for n in range(2))
+      >>> [int(batch["x"].sum()) for batch in jplace.prefetch(loader, "gpu:0")]
+      [0, 2]
     """
     devices.refuse_forked()
     size = parse_count(size, "size")

@@ -61,6 +61,13 @@ class Stream(concurrent.futures.Executor):
     """Runs functions for one device, one at a time and in order. Futures are its events.
 
     It is a host thread, started on first use: XLA owns the CUDA streams and chooses among them.
+
+    Args:
+      place: its device. None is the current place.
+      name: for its thread.
+
+    Raises:
+      PlaceError: if the place is absent.
     """
 
     def __init__(self, place: PlaceLike | None = None, *, name: str = "stream") -> None:
@@ -88,6 +95,17 @@ class Stream(concurrent.futures.Executor):
         leaves that on the place. An object that JAX does not know, such as a dataclass or a
         tokenizer's batch, is passed as it is; `jplace.put(batch)` inside `fn` moves it. Other
         containers with arrays are copies, so return what `fn` changes in them.
+
+        Args:
+          fn: the function to run.
+          *args, **kwargs: its arguments.
+
+        Returns:
+          A `concurrent.futures.Future` of its result, or of its error.
+
+        Raises:
+          TransferError: for an array that could not arrive intact.
+          EngineError: if `fn` is not callable, or after `shutdown`.
         """
         devices.refuse_forked()
         work = bind(fn, args, kwargs, pin=self._is_cuda)
@@ -107,7 +125,14 @@ class Stream(concurrent.futures.Executor):
             self._lane.put(job, next(self._order))
 
     def wait_for(self, future: Future[Any]) -> None:
-        """Holds this stream's later work until `future` ends, however it ends. Does not block."""
+        """Holds this stream's later work until `future` ends, however it ends. Does not block.
+
+        Args:
+          future: any `concurrent.futures.Future`.
+
+        Raises:
+          EngineError: if it is none, or after `shutdown`.
+        """
         if not isinstance(future, Future):
             raise ArgumentError(
                 f"wait_for takes a concurrent.futures.Future, got {type(future).__name__}. "
@@ -116,7 +141,15 @@ class Stream(concurrent.futures.Executor):
         self._enqueue(_Gate(future, self))
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Blocks until all work submitted so far has ended. Errors stay with their futures."""
+        """Blocks until all work submitted so far has ended. Errors stay with their futures.
+
+        Args:
+          timeout: the most seconds to wait. None is no limit.
+
+        Raises:
+          TimeoutError: if work is left by then.
+          EngineError: from one of its own jobs, which would wait for itself.
+        """
         self._refuse_waiting_for_itself()
         signal, lane = _Signal(), self._lane
         with self._lock:
@@ -136,7 +169,15 @@ class Stream(concurrent.futures.Executor):
             )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Takes no more work, and ends the thread after what is queued."""
+        """Takes no more work, and ends the thread after what is queued.
+
+        Args:
+          wait: block until the queued work has ended.
+          cancel_futures: cancel what has not started.
+
+        Raises:
+          EngineError: if one of its own jobs would wait for it.
+        """
         if wait:
             self._refuse_waiting_for_itself()
         with self._lock:

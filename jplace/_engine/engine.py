@@ -31,7 +31,10 @@ class Engine(abc.ABC):
 
     A read waits for earlier writes, and a write for earlier reads and writes. Any thread may
     push, and so may an operation. As a context manager it closes on leaving; if the block
-    raises, unstarted work is dropped.
+    raises, unstarted work is dropped. `create_engine` makes one.
+
+    Args:
+      max_pending: a push from outside waits while this many are pending. None is unbounded.
     """
 
     def __init__(self, max_pending: int | None) -> None:
@@ -71,10 +74,19 @@ class Engine(abc.ABC):
         return route
 
     def new_variable(self, value: Any = None, *, name: str | None = None) -> Var:
-        """A var at version 0. NumPy and torch data in `value` is copied, so it may be reused.
+        """Makes something for operations to read and write.
 
-        An object that JAX does not know, such as a dataclass, is kept as it is. For a var with
-        arrays of its own, pass `jplace.copy(value, place)`.
+        Args:
+          value: NumPy and torch data in it is copied, so it may be reused. An object that JAX does
+            not know, such as a dataclass, is kept as it is: `jplace.copy(value, place)` gives it
+            arrays of its own.
+          name: for errors and traces.
+
+        Returns:
+          A `Var` at version 0.
+
+        Raises:
+          EngineError: if the engine is closed.
         """
         self._scheduler.require_open()
         label = f"var{next(self._numbers)}" if name is None else str(name)
@@ -89,7 +101,17 @@ class Engine(abc.ABC):
         prop: FnProperty = FnProperty.NORMAL,
         name: str | None = None,
     ) -> Operator:
-        """Binds a function to its vars, for `push(op, place=..., priority=...)` to run."""
+        """Binds a function to its vars, to push many times.
+
+        Args:
+          fn, reads, writes, prop, name: as for `push`.
+
+        Returns:
+          An `Operator`, for `push(op, place=..., priority=...)`.
+
+        Raises:
+          EngineError: for a closed engine, or a var that is deleted or another engine's.
+        """
         require_callable(fn)
         checks.role(prop)
         read, written = checks.split(self._scheduler, reads, writes)
@@ -109,10 +131,22 @@ class Engine(abc.ABC):
         priority: int = 0,
         name: str | None = None,
     ) -> None:
-        """Runs `fn()` later, with `place` as the default device and this thread's JAX settings.
+        """Runs `fn()` later, under this thread's JAX settings.
 
-        If it returns arrays, it ends when they are ready. Among the ready operations of a lane,
-        a higher priority goes first. Blocks only while `max_pending` operations are pending.
+        If it returns arrays, it ends when they are ready. Its error is raised by a later wait.
+        Blocks only while `max_pending` operations are pending.
+
+        Args:
+          fn: a function of no arguments, or an `Operator`.
+          reads, writes: the vars that it uses. One that is in both is a write.
+          place: its default device. None is the current place.
+          prop: its lane, or its response to a failure.
+          priority: among the ready operations of a lane, a higher one goes first.
+          name: for errors and traces. None is the function's.
+
+        Raises:
+          EngineError: for a closed engine, or a var that is deleted or another engine's.
+          PlaceError: if the place is absent.
         """
         self._push(Operation, fn, reads, writes, place, prop, priority, name)
 
@@ -130,6 +164,18 @@ class Engine(abc.ABC):
         """Like `push`, but calls `fn(on_complete)`, and ends at `on_complete(error=None)`.
 
         Any thread may call that, once. No worker is held meanwhile.
+
+        Args:
+          fn: a function of `on_complete`, or an `Operator` of one.
+          reads, writes: the vars that it uses. One that is in both is a write.
+          place: its default device. None is the current place.
+          prop: its lane, or its response to a failure.
+          priority: among the ready operations of a lane, a higher one goes first.
+          name: for errors and traces. None is the function's.
+
+        Raises:
+          EngineError: for a closed engine, or a var that is deleted or another engine's.
+          PlaceError: if the place is absent.
         """
         self._push(AsyncOperation, fn, reads, writes, place, prop, priority, name)
 
@@ -176,15 +222,25 @@ class Engine(abc.ABC):
         priority: int = 0,
         name: str | None = None,
     ) -> Var:
-        """Runs `fn(*args)` on `place` later, and returns the var of its result: `out` or a new one.
-
-        Vars among the arguments, nested ones too, are read and stand for their values. Arrays
-        move to the place on its copy lane, a var's once per version and place. `fn` may donate
-        only `out`'s value.
+        """Runs `fn(*args)` on `place` later.
 
         `fn` gets copies of containers and modules, so a change in place, as to a Flax NNX model,
         reaches neither the var nor the caller. Return the model, and name its var as `out`. An
         object that JAX does not know is passed as it is; `jplace.put(it)` inside `fn` moves it.
+
+        Args:
+          fn: the function. It may donate only `out`'s value.
+          *args: vars among them, nested ones too, are read and stand for their values. Arrays move
+            to the place on its copy lane, a var's once per version and place.
+          place, priority, name: as for `push`.
+          out: the var to write. None is a new one.
+
+        Returns:
+          The var of the result.
+
+        Raises:
+          EngineError: for a closed engine, or a var that is deleted or another engine's.
+          PlaceError, TransferError: for a bad place or array.
         """
         devices.refuse_forked()
         require_callable(fn)
@@ -247,11 +303,27 @@ class Engine(abc.ABC):
         return copy
 
     def reset(self, var: Var, value: Any = None) -> None:
-        """Clears `var`'s failure and gives it `value`. Ordered as a write."""
+        """Clears a var's failure and gives it a value. Ordered as a write.
+
+        Args:
+          var: one of this engine's.
+          value: as for `new_variable`.
+
+        Raises:
+          EngineError: for a closed engine, or a var that is deleted or another engine's.
+        """
         self._tidy(Tidying, "reset", var, functools.partial(_reset, var, snapshot_of(value)))
 
     def delete_variable(self, var: Var, fn: Callable[[], Any] | None = None) -> None:
-        """After the var's earlier users, even failed ones, calls `fn()` and drops the value."""
+        """Drops a var's value after its earlier users, even failed ones.
+
+        Args:
+          var: one of this engine's. Any later use raises.
+          fn: called with no arguments just before.
+
+        Raises:
+          EngineError: for a closed engine, or a var that is deleted or another engine's.
+        """
         if fn is not None:
             require_callable(fn)
         self._tidy(Deletion, "delete", var, functools.partial(_delete, var, fn))
@@ -272,14 +344,31 @@ class Engine(abc.ABC):
         return as_place(None)
 
     def delete_operator(self, op: Operator) -> None:
-        """Drops the operator's function once its earlier pushes have run. Later ones raise."""
+        """Drops an operator's function once its earlier pushes have run.
+
+        Args:
+          op: one of this engine's. A later push raises.
+
+        Raises:
+          EngineError: if it is deleted already, or another engine's.
+        """
         checks.function_of(self._scheduler, op)
         op._fn, op._reads, op._writes = None, (), ()
 
     def wait_for_var(self, var: Var, *, timeout: float | None = None) -> Any:
-        """Blocks until the writes pushed so far have ended, and returns the value that they left.
+        """Blocks until the writes pushed so far have ended.
 
-        Raises the error that marks the var, every time, until `reset`.
+        Args:
+          var: one of this engine's.
+          timeout: the most seconds to wait. None is no limit.
+
+        Returns:
+          The value that those writes left.
+
+        Raises:
+          Exception: the error that marks the var, every time, until `reset`.
+          TimeoutError: with what waits on what.
+          EngineError: inside an operation, or for a deleted var.
         """
         self._before_waiting()
         checks.own_vars(self._scheduler, [var])
@@ -288,9 +377,15 @@ class Engine(abc.ABC):
         return self._scheduler.wait_for_var(var, checks.timeout(timeout))
 
     def wait_for_all(self, *, timeout: float | None = None) -> None:
-        """Blocks until nothing is pending, and raises each error that nobody has seen, once.
+        """Blocks until nothing is pending.
 
-        Several come as an `ExceptionGroup`. A `TimeoutError` says what waits on what.
+        Args:
+          timeout: the most seconds to wait. None is no limit.
+
+        Raises:
+          Exception: each error that nobody has seen, once. Several come as an `ExceptionGroup`.
+          TimeoutError: with what waits on what.
+          EngineError: inside an operation.
         """
         self._before_waiting()
         self._scheduler.wait_for_all(checks.timeout(timeout))
@@ -305,9 +400,15 @@ class Engine(abc.ABC):
         self._scheduler.run_inline()
 
     def trace(self, path: str | os.PathLike[str]) -> Block[None]:
-        """Writes the operations pushed in the block to a Chrome trace, which Perfetto opens.
+        """Writes the operations pushed in a block to a Chrome trace, which Perfetto opens.
 
         Leaving waits for them, but raises none of their errors.
+
+        Args:
+          path: the JSON file to write.
+
+        Raises:
+          OSError: on entering, if it cannot be written.
         """
         return Block(self._trace, path)
 
@@ -330,7 +431,11 @@ class Engine(abc.ABC):
         scope.before_exit = write
 
     def close(self) -> None:
-        """Waits for all, stops the threads, and raises what nobody has seen. Safe to repeat."""
+        """Waits for all, and stops the threads. Safe to repeat.
+
+        Raises:
+          Exception: what `wait_for_all` would.
+        """
         self._before_waiting()
         try:
             if not self._scheduler.closed:
@@ -356,9 +461,9 @@ class Engine(abc.ABC):
         if error is None:
             self.close()
         elif not devices.forked():
-            # Whoever presses Ctrl-C, or has given up waiting, does not want to wait again.
-            is_impatient = isinstance(error, KeyboardInterrupt | TimeoutError)
-            self._stop(wait=not (is_impatient or is_collection(error)))
+            # Nobody wants to wait again after Ctrl-C or a timeout, a test runner's included.
+            is_ordinary = isinstance(error, Exception | SystemExit)
+            self._stop(wait=is_ordinary and not isinstance(error, TimeoutError))
             if not is_collection(error):  # Nobody would see the notes.
                 self._note_unseen(error)
 

@@ -57,7 +57,14 @@ class _InlineQueue(JobQueue):
 
 
 class NaiveEngine(Engine):
-    """No threads: an operation runs on the thread that makes it ready. For debugging."""
+    """No threads: an operation runs on the thread that makes it ready. For debugging.
+
+    Args:
+      max_pending: a push from outside waits while this many are pending. None is unbounded.
+
+    Raises:
+      SettingsError: for a count that is no whole number above 0.
+    """
 
     def __init__(self, *, max_pending: int | None = 1024) -> None:
         self._queue = _InlineQueue()
@@ -71,7 +78,15 @@ class NaiveEngine(Engine):
 
 
 class ThreadedEnginePooled(Engine):
-    """One set of workers for all devices, one for copies and one for prioritized operations."""
+    """One set of workers for all devices, one for copies and one for prioritized operations.
+
+    Args:
+      max_pending: a push from outside waits while this many are pending. None is unbounded.
+      workers, copy_workers, priority_workers: the threads of each set.
+
+    Raises:
+      SettingsError: for a count that is no whole number above 0.
+    """
 
     def __init__(
         self,
@@ -95,7 +110,15 @@ class ThreadedEnginePooled(Engine):
 class ThreadedEnginePerDevice(Engine):
     """A compute, a copy and a priority lane for each device of the shared context pool.
 
-    `gpu_workers` counts for every accelerator. A lane's threads start with its first operation.
+    A lane's threads start with its first operation.
+
+    Args:
+      max_pending: a push from outside waits while this many are pending. None is unbounded.
+      cpu_workers, gpu_workers: the threads of a CPU's compute lane, and of any accelerator's.
+      copy_workers, priority_workers: those of each device's other two lanes.
+
+    Raises:
+      SettingsError: for a count that is no whole number above 0.
     """
 
     def __init__(
@@ -136,10 +159,24 @@ _ENGINES: dict[str, Callable[..., Engine]] = {
 def create_engine(
     kind: str | None = None, max_pending: int | None = 1024, **workers: int
 ) -> Engine:
-    """Makes a "naive", "pooled" or "per_device" engine; by default, the `engine_type` setting's.
+    """Makes a dependency engine.
 
-    A push from outside waits while `max_pending` operations are pending; None is unbounded.
-    `workers` are the worker counts that the engine's class takes.
+    Args:
+      kind: "naive", "pooled" or "per_device". None is the `engine_type` setting.
+      max_pending: a push from outside waits while this many are pending. None is unbounded.
+      **workers: the worker counts that the engine's class takes.
+
+    Returns:
+      An `Engine`. Use it in a `with`, or close it.
+
+    Raises:
+      SettingsError: for an unknown kind, or a bad count.
+
+    Example:
+      >>> with jplace.create_engine() as engine:
+      ...     doubled = engine.compute(jnp.multiply, np.ones(2), 2, place="gpu:0")
+      ...     print(engine.wait_for_var(engine.compute(jnp.sum, doubled, place="cpu")))
+      4.0
     """
     name = value_of("engine_type") if kind is None else parse_engine_type(kind, "kind")
     make = _ENGINES[name]

@@ -17,15 +17,22 @@ if TYPE_CHECKING:
 
 
 class FnProperty(enum.Enum):
-    """What kind of operation it is, which decides its lane or its response to a failure."""
+    """What kind of operation it is, which decides its lane or its response to a failure.
+
+    Attributes:
+      NORMAL: runs on the compute lane.
+      COPY_FROM_GPU, COPY_TO_GPU: run on the copy lane.
+      CPU_PRIORITIZED, GPU_PRIORITIZED, ASYNC: run on the priority lane, past long computations.
+      NO_SKIP: runs on the compute lane, even if its vars are marked by a failure.
+    """
 
     NORMAL = 0
-    COPY_FROM_GPU = 1  # The two copies run on the copy lane.
+    COPY_FROM_GPU = 1
     COPY_TO_GPU = 2
-    CPU_PRIORITIZED = 3  # These three run on the priority lane, past long computations.
+    CPU_PRIORITIZED = 3
     GPU_PRIORITIZED = 4
     ASYNC = 5
-    NO_SKIP = 6  # Runs even if its vars are marked by a failure.
+    NO_SKIP = 6
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -104,7 +111,11 @@ class Var:
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Operator:
-    """A function with its reads and writes, from `Engine.new_operator`, to push many times."""
+    """A function with its reads and writes, from `Engine.new_operator`, to push many times.
+
+    Attributes:
+      name: for errors and traces.
+    """
 
     name: str
     _owner: object

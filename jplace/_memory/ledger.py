@@ -177,7 +177,16 @@ def memory_limit(place: PlaceLike | None, size: Size) -> Block[None]:
 
     Args:
       place: whose memory to limit; None is the current place.
-      size: bytes, or a string such as "512MiB". A bad one raises `SettingsError`.
+      size: bytes, or a string such as "512MiB".
+
+    Raises:
+      PlaceError, SettingsError: on entering, for a bad place or size.
+
+    Example:
+      >>> with jplace.memory_limit("gpu:0", "1KiB"):
+      ...     jplace.put(np.ones(1024, np.float32), "gpu:0")
+      Traceback (most recent call last):
+      jplace.OutOfMemoryError: gpu:0 ...
     """
     return Block(_limit, place, size)
 

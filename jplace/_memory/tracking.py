@@ -103,7 +103,14 @@ class MemoryTrack:
         )
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draws memory in use over time, with the peak and the limit, and returns the axes."""
+        """Draws memory in use over time, with the peak and the limit. Needs matplotlib.
+
+        Args:
+          ax: where to draw. None is a new figure.
+
+        Returns:
+          The axes.
+        """
         ax = new_axes() if ax is None else ax
         peak = self.peak_bytes + (self._start.in_use_bytes if self._start else 0)
         samples = self._samples()
@@ -178,7 +185,23 @@ _trackers: dict[ledger.Account, _Tracker] = {}
 
 
 def track_memory(place: PlaceLike | None = None) -> Block[MemoryTrack]:
-    """Measures a place during a block, whichever thread uses it. Blocks may nest."""
+    """Measures a place during a block, whichever thread uses it. Blocks may nest.
+
+    Args:
+      place: None is the current place.
+
+    Returns:
+      A context manager that gives a track, with `peak_bytes`, `delta_bytes`, `exact` and `plot()`.
+
+    Raises:
+      PlaceError: on entering, if the place is absent.
+
+    Example:
+      >>> with jplace.track_memory("cpu") as track:
+      ...     kept = jplace.copy(np.ones(256, np.float32), "cpu")
+      >>> track.delta_bytes
+      1024
+    """
     return Block(_track, place)
 
 

@@ -45,10 +45,14 @@ class UnknownNameError(JplaceError, KeyError):
 
 @dataclasses.dataclass(frozen=True)
 class OffloadStats:
-    """A store's figures. `resident_bytes` counts cached, leased and in-flight entries.
+    """A store's figures.
 
-    `host_bytes` leaves out memory maps. A lease is a miss if it needed a transfer, even one
-    made ahead of it.
+    Attributes:
+      resident_bytes, peak_resident_bytes: of cached, leased and in-flight entries.
+      host_bytes: of the host copies, without memory maps.
+      transferred_bytes: all that has been sent to the device.
+      hits, misses: a lease is a miss if it needed a transfer, even one made ahead of it.
+      evictions: how many device copies have been dropped for room.
     """
 
     resident_bytes: int
@@ -63,9 +67,24 @@ class OffloadStats:
 class OffloadStore(MutableMapping[Hashable, Any]):
     """A mapping of pytrees that live on the host, of which at most `budget` is on `place`.
 
-    `store[name]` reads the host copy. `resident` and `stream` lease entries on the device. Host
-    copies are pinned up to `host_budget`, while all stores together stay within a quarter of the
-    host, and then pageable; a read-only memory map stays mapped. Safe from any thread.
+    `store[name]` reads the host copy. `resident` and `stream` lease entries on the device. A
+    read-only memory map stays mapped, so truncating its file ends the process with SIGBUS. Safe
+    from any thread.
+
+    Args:
+      place: the device. None is the current place.
+      budget: the most that entries may take of it, in bytes or as in "6GiB".
+      host_budget: how much of the host copies to pin; the rest is pageable. All stores together
+        pin at most a quarter of the host, which is the default.
+
+    Raises:
+      PlaceError, SettingsError: for a bad place or size.
+
+    Example:
+      >>> with jplace.OffloadStore("gpu:0", budget="1KiB") as store:
+      ...     store.update(first=np.ones(64, np.float32), second=np.zeros(64, np.float32))
+      ...     print([int(weights.sum()) for weights in store.stream()])
+      [64, 0]
     """
 
     def __init__(
@@ -175,7 +194,16 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         self._table.clear()
 
     def update(self, other: Any = (), /, **more: Any) -> None:
-        """Copies the values in, all or none. An entry larger than the budget is refused."""
+        """Copies values in, all or none.
+
+        Args:
+          other: a mapping, or pairs of a name and a pytree.
+          **more: further entries.
+
+        Raises:
+          OutOfMemoryError: for an entry that is larger than the budget.
+          TransferError: for a leaf that could not arrive intact.
+        """
         self._require_open()
         pairs = ((name, other[name]) for name in other.keys()) if hasattr(other, "keys") else other  # noqa: SIM118
         new: dict[Hashable, Entry] = {}
@@ -227,11 +255,23 @@ class OffloadStore(MutableMapping[Hashable, Any]):
             )
 
     def resident(self, name: Hashable, /, *more: Hashable) -> Block[Any]:
-        """Leases an entry on the device for a block; several names give a tuple.
+        """Leases an entry on the device for a block.
 
         Blocks while other threads' leases take the room. Arrays kept past the block are the
         caller's, and no longer counted. Each lease has containers and modules of its own, so a
         change to one, as by training, is kept only by `store[name] = value`.
+
+        Args:
+          name: the entry.
+          *more: others to lease with it, all or none.
+
+        Returns:
+          A context manager that gives the entry's tree, or a tuple of them for several names.
+
+        Raises:
+          KeyError: for an unknown name.
+          OutOfMemoryError: if waiting could never make the room.
+          TransferError: under `jit`.
         """
         return Block(self._resident, name, *more)
 
@@ -246,11 +286,21 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         return tuple(map(lease.tree, entries)) if len(names) > 1 else lease.tree(entries[0])
 
     def stream(self, names: Iterable[Hashable] | None = None) -> Generator[Any, None, None]:
-        """Yields each entry on the device, and loads the next one meanwhile. All by default.
+        """Goes through entries on the device, and loads the next one meanwhile.
 
-        An entry is leased until the next has been yielded, so each two neighbours must fit the
-        budget; that and the names are checked now. As with `resident`, a change to an entry is
-        kept only by `store[name] = value`.
+        An entry is leased until the next has been yielded. As with `resident`, a change to an entry
+        is kept only by `store[name] = value`.
+
+        Args:
+          names: in the order wanted. None is all.
+
+        Yields:
+          Each entry's tree.
+
+        Raises:
+          KeyError: at once, for an unknown name.
+          OutOfMemoryError: at once, if two neighbours do not fit the budget together.
+          TransferError: under `jit`.
         """
         _refuse_jit("stream")
         if isinstance(names, str):
@@ -301,7 +351,11 @@ class OffloadStore(MutableMapping[Hashable, Any]):
             self._residency.load_ahead(entry, wait=False)
 
     def stats(self) -> OffloadStats:
-        """The figures now. Moves nothing."""
+        """Reads the figures, and moves nothing.
+
+        Returns:
+          An `OffloadStats`.
+        """
         with self._lock:
             self._table.repair_if_needed()
             self._residency.sweep()

@@ -46,33 +46,76 @@ def is_accelerator(place: Place) -> bool:
 
 
 def places() -> list[Place]:
-    """Every place of this process, pinned ones included, in order. Starts JAX."""
+    """Lists this process's places. Starts JAX.
+
+    Returns:
+      All of them, pinned ones included, in order.
+    """
     found = [place_at(*position) for position in devices.topology().positions.values()]
     pinned = [GPUPinnedPlace(p.device_id) for p in found if p.type is AllocationType.GPU]
     return sorted(found + pinned)
 
 
 def device_count(type: str | AllocationType = "gpu") -> int:
-    """How many devices of the type this process has; 0 where there is none. Starts JAX."""
+    """Counts this process's devices of one type. Starts JAX.
+
+    Args:
+      type: such as "gpu" or "cpu".
+
+    Returns:
+      Their number; 0 where there is none.
+
+    Raises:
+      PlaceError: for an unknown type.
+    """
     if type is AllocationType.CUSTOM:
         return sum(place.type is type for place in places())
     return len(devices.topology().devices(Place(type).backend))
 
 
 def current_place() -> Place:
-    """Where this thread's new arrays go."""
+    """Finds where this thread's new arrays go.
+
+    Returns:
+      The place of JAX's default device.
+    """
     return place_of_device(devices.default_device())
 
 
 def set_place(place: PlaceLike | None) -> Place:
-    """Makes `place` current for the whole process, and returns it. An open guard outranks it."""
+    """Makes a place current for the whole process. An open `place_guard` outranks it.
+
+    Args:
+      place: any but a pinned one.
+
+    Returns:
+      It, as a `Place`.
+
+    Raises:
+      PlaceError: if it is absent or pinned.
+    """
     place = _as_default(place)
     jax.config.update("jax_default_device", place.device)
     return place
 
 
 def place_guard(place: PlaceLike | None) -> Block[Place]:
-    """Makes `place` current on this thread for a block. Arrays made there are uncommitted."""
+    """Makes a place current on this thread for a block. Arrays made there are uncommitted.
+
+    Args:
+      place: any but a pinned one.
+
+    Returns:
+      A context manager that gives it as a `Place`.
+
+    Raises:
+      PlaceError: on entering, if it is absent or pinned.
+
+    Example:
+      >>> with jplace.place_guard("cpu"):
+      ...     print(jplace.place_of(jnp.ones(2)))
+      cpu
+    """
     return Block(_guard, place)
 
 
@@ -96,6 +139,12 @@ def synchronize(place: PlaceLike | None = None) -> None:
     """Blocks until the device's live arrays, and all that this thread dispatched there, are done.
 
     Errors stay with their arrays. Work still queued in a context or an engine is not awaited.
+
+    Args:
+      place: None is the current place.
+
+    Raises:
+      PlaceError: if it is absent.
     """
     devices.refuse_forked()
     device = as_place(place).device

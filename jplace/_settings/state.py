@@ -27,9 +27,12 @@ _INHERITED = "the parent's "
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
-    """A setting's `value`, and its `source`: "configure", a flag, a variable or "default".
+    """A setting in force.
 
-    The source of an inherited one is "the parent's configure", or "the parent's" and the flag.
+    Attributes:
+      value: what it is.
+      source: "configure", a flag, a variable or "default". That of an inherited one is "the
+        parent's configure", or "the parent's" and the flag.
     """
 
     value: Any

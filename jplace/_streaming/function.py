@@ -57,7 +57,8 @@ def offload(
 
     Arrays on the host (NumPy, mapped, on the CPU or pinned) are sent as they are needed, whether
     they are arguments, closed over or inside `fn`. Arrays on the place stay there, outside the
-    budget. Leaves that are not arrays are static. Take gradients inside `fn`.
+    budget. Leaves that are not arrays are static. Take gradients inside `fn`. Truncating the file
+    of a mapped array ends the process with SIGBUS.
 
     Args:
       fn: any jittable function, or a callable Flax NNX or Equinox module.
@@ -76,8 +77,10 @@ def offload(
       TypeError: from a call under `jit` or `grad`, or of a function that uses several devices.
 
     Example:
-      step = jplace.offload(train_step, "gpu:0", budget="6GiB", donate_argnums=(0, 1))
-      params, state, loss = step(params, state, batch)
+      >>> table = np.ones((2048, 256), np.float32)  # 2 MiB
+      >>> with jplace.offload(lambda table: (2 * table).max(), "gpu:0", budget="1MiB") as largest:
+      ...     print(largest(table))
+      2.0
     """
     return Offloaded(fn, place, budget, donate_argnums)
 
@@ -166,8 +169,12 @@ class Offloaded:
     def plan(self, *args: Any, **kwargs: Any) -> OffloadPlan:
         """The figures of a call with these arguments. It compiles, and runs nothing.
 
-        A `jax.ShapeDtypeStruct` stands for a read-only array on the host, unless its sharding
-        names the place. The result prints as a table, and has `plot()`.
+        Args:
+          *args, **kwargs: those of a call. A `jax.ShapeDtypeStruct` stands for a read-only array
+            on the host, unless its sharding names the place.
+
+        Returns:
+          A plan that prints as a table, and has `plot()`.
 
         Raises:
           OutOfMemoryError: if the budget is too small, with one that would do.
