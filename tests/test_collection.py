@@ -52,7 +52,7 @@ class OwnsAGenerator:
 
     def load(self):
         while True:
-            yield floats(KIB), self
+            yield floats(KIB), lambda: self
 
 
 class IsItsIterator(OwnsAGenerator):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import itertools
+import os
 import random
 import sys
 import threading
@@ -28,7 +29,7 @@ PLUMBING = (
     sys.modules[type(jax.enable_x64).__module__].__file__,
 )
 # One at each point takes minutes, so each run takes a seeded share.
-MOST_POINTS = 60 if GPU_CLIENT else 300
+MOST_POINTS = int(os.environ.get("INTERRUPT_POINTS", 60 if GPU_CLIENT else 300))
 
 
 class Interrupter:

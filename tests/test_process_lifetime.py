@@ -204,14 +204,17 @@ def test_a_multiprocessing_worker_finishes_its_work_and_reports(tmp_path):
                 time.sleep(0.3)
                 os.write(1, word.encode() + b" ")
 
+            def after_main(context):
+                threading.main_thread().join()
+                context.submit(late, "thread")
+
             def work(method):
                 global engine
                 context, engine = jplace.DeviceContext("cpu"), jplace.create_engine("pooled")
                 context.submit(late, method)
                 engine.push(lambda: [late("engine"), 1 / 0], place="cpu")
                 if method == "fork":
-                    wait = threading.main_thread().join
-                    threading.Thread(target=lambda: [wait(), context.submit(late, "thread")]).start()
+                    threading.Thread(target=after_main, args=(context,)).start()
 
             if __name__ == "__main__":
                 for method in ("fork", "forkserver", "spawn"):

@@ -207,9 +207,7 @@ class Engine(abc.ABC):
         always = prop is FnProperty.NO_SKIP
         name, priority = checks.name(fn, name), checks.priority(priority)
         op = kind(scheduler, fn, read, written, lane, state, name, priority, always)
-        with scheduler.lock:
-            scheduler.admit(read, written)
-            scheduler.enqueue(op)
+        scheduler.enqueue(op, True)
         del fn, op
         scheduler.run_inline()
 

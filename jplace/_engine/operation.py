@@ -42,6 +42,7 @@ class Operation(Job):
         "writes",
     )
 
+    is_async = False
     # Set by the scheduler.
     order: int
     blockers: int  # How many of its vars have not been granted yet.
@@ -119,9 +120,6 @@ class Operation(Job):
         if (result := self.fn()) is not None:
             outcomes.land(result, None)
 
-    def ends_on_return(self) -> bool:
-        return True
-
     def inherited_failure(self) -> Failure | None:
         """The earliest failure among its vars, none of which can change while it holds them."""
         marks = [var._failure for var in (*self.reads, *self.writes) if var._failure is not None]
@@ -132,6 +130,7 @@ class AsyncOperation(Operation):
     """Ends at `on_complete`, which may come before or after its function returns."""
 
     __slots__ = ()
+    is_async = True
 
     def _call(self) -> None:
         self.fn(self._on_complete)
@@ -145,9 +144,6 @@ class AsyncOperation(Operation):
                 "raised. The operation has ended already; call it exactly once."
             )
         self.scheduler.run_inline()
-
-    def ends_on_return(self) -> bool:
-        return not self.has_ended and (self.skipped or self.error is not None)
 
 
 class Tidying(Operation):

@@ -82,8 +82,10 @@ class Scheduler(Repairable):
             )
 
     @change
-    def enqueue(self, op: Operation) -> None:
+    def enqueue(self, op: Operation, admits: bool = False) -> None:
         """No var may be in `op` twice."""
+        if admits:
+            self.admit(op.reads, op.writes)
         op.traces = (*self.traces,)
         op.order = self._pushed = self._pushed + 1
         self._pending[op.order] = op
@@ -133,19 +135,24 @@ class Scheduler(Repairable):
         while not self.lock.acquire(False):
             time.sleep(0)
         try:
-            self.returned(op)
+            if self._needs_repair:
+                self.repair_if_needed()
+            self._returned(op)  # No interrupt comes here.
         finally:
             self.lock.release()
 
     @change
     def returned(self, op: Operation) -> None:
+        self._returned(op)
+
+    def _returned(self, op: Operation) -> None:
         """Its function has ended. An error that follows `on_complete` marks nothing."""
-        ends = op.ends_on_return()
+        is_left_to_callback = op.is_async and not op.skipped and op.error is None
         own = None if op.error is None else _failure(op, op.error)
         op.has_returned, op.error = True, None
         if own is not None:
             self.unseen.failures[own], self.ever_failed = None, True
-        if ends:
+        if not (op.has_ended or is_left_to_callback):
             op.failure, op.has_ended = own or op.inherited, True
             self._release(op)
         self._active.discard(op)
