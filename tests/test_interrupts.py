@@ -14,6 +14,7 @@ import pytest
 
 import jplace
 from benchmarks.interrupted_calls import SUBJECTS
+from jplace.testing import assert_on
 from tests.conftest import GPU_CLIENT
 from tests.support import KIB, MIB, ROOT, TIMEOUT, floats, library, room_for, run
 
@@ -28,8 +29,8 @@ PLUMBING = (
     sys.modules["concurrent.futures._base"].__file__,
     sys.modules[type(jax.enable_x64).__module__].__file__,
 )
-# One at each point takes minutes, so each run takes a seeded share.
-MOST_POINTS = int(os.environ.get("INTERRUPT_POINTS", 60 if GPU_CLIENT else 300))
+# A seeded share of a longer call's points.
+MOST_POINTS = int(os.environ.get("INTERRUPT_POINTS", 60 if GPU_CLIENT else 700))
 
 
 class Interrupter:
@@ -138,7 +139,7 @@ def test_an_update_is_whole_or_absent_and_keeps_its_pinned_share(gpu):
             assert (len(store), store.stats().host_bytes) in ((0, 0), (2, 2 * KIB))
             store.clear()
             store.update(values)
-            jplace.testing.assert_on(dict(store), "gpu_pinned")
+            assert_on(dict(store), "gpu_pinned")
 
 
 def test_blocks_give_back_the_threads_state(other):

@@ -24,7 +24,8 @@ Vars = Iterable[Var] | Var
 def split(owner: object, reads: Vars, writes: Vars) -> tuple[set[Var], set[Var]]:
     """The two without repeats. A var in both is a write."""
     read, written = own_vars(owner, reads), own_vars(owner, writes)
-    return read - written if read else read, written
+    read -= written
+    return read, written
 
 
 def own_vars(owner: object, given: Vars) -> set[Var]:

@@ -53,7 +53,8 @@ class Monitor(_thread.RLock):  # type: ignore[misc]
     def notify(self) -> None:
         """Wakes the sleepers whose condition holds. The caller has the lock."""
         for alarm, until in self.sleepers.copy().items():
-            if alarm.empty() and until():
+            if until():
+                self.sleepers.pop(alarm, None)
                 alarm.put(None)
 
     def notify_all(self) -> None:
