@@ -22,6 +22,11 @@ def expect(found: Any, wanted: Any) -> None:
         raise AssertionError(f"Expected {wanted}, found {found}")
 
 
+def is_interrupt(error: BaseException) -> bool:
+    """JAX's caches turn one into a ValueError that quotes it."""
+    return isinstance(error, KeyboardInterrupt) or "KeyboardInterrupt" in str(error)
+
+
 def filled(value: float, size: int = SIZE) -> np.ndarray:
     return np.full(size, value, np.float32)
 
@@ -158,9 +163,11 @@ class NaiveCompute(Compute):
     kind = "naive"
 
     def check(self) -> None:
-        for _ in range(2):
-            with contextlib.suppress(KeyboardInterrupt):
-                self.engine.wait_for_all(timeout=TIMEOUT)
+        try:
+            self.engine.wait_for_all(timeout=TIMEOUT)
+        except BaseException as error:
+            if not is_interrupt(error):
+                raise
         self.engine.reset(self.count, self.count.version + 1)
         super().check()
 

@@ -22,12 +22,12 @@ from typing import Any
 import jax
 
 import jplace
-from benchmarks.interrupted_calls import SUBJECTS, TIMEOUT, Subject, filled
+from benchmarks.interrupted_calls import SUBJECTS, TIMEOUT, Subject, filled, is_interrupt
 
 _TIMED_CALLS = 5
 
 
-def interrupt(call: Callable[[], object], after: float) -> KeyboardInterrupt | None:
+def interrupt(call: Callable[[], object], after: float) -> BaseException | None:
     """Repeats `call` until a signal comes. None if it came in a finalizer, which drops it."""
     armed = [True]
 
@@ -40,7 +40,10 @@ def interrupt(call: Callable[[], object], after: float) -> KeyboardInterrupt | N
         signal.setitimer(signal.ITIMER_REAL, after)
         while armed:
             call()
-    except KeyboardInterrupt as error:
+    except BaseException as error:
+        if armed or not is_interrupt(error):
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            raise
         return error
     return None
 
