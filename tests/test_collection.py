@@ -159,7 +159,7 @@ def test_a_collection_waits_for_no_thread_and_no_lock(gpu, threads, monkeypatch)
     """The collecting thread could be the one that the others wait for."""
     for patience in ("_JOIN_S", "_AFTER_BREAK_S"):
         monkeypatch.setattr(f"jplace._context.prefetch.{patience}", 10 * TIMEOUT)
-    gates = [Gate() for _ in range(3)]
+    gates = [Gate() for _ in range(4)]
     store = jplace.OffloadStore(gpu, "2KiB")
     store.update({n: floats(KIB) for n in range(3)})
 
@@ -170,8 +170,9 @@ def test_a_collection_waits_for_no_thread_and_no_lock(gpu, threads, monkeypatch)
             jplace.track_memory(gpu),
             jplace.memory_limit(gpu, "1GiB"),
             store.resident(0),
+            jplace.DeviceContext(gpu) as context,
         ):
-            engine.push(gates[1])
+            engine.push(gates[1]), context.submit(gates[3])
             yield
 
     cycle = cycle_of(holds_blocks(), store.stream(), jplace.prefetch(map(gates[2], range(3))))

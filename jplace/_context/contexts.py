@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from jplace._context.stream import Stream
 from jplace._errors import EngineError, PlaceError
+from jplace._lifetime.blocks import is_collection
 from jplace._place.current import executing_place
 from jplace._place.place import Place, PlaceLike
 from jplace._place.spelling import AllocationType
@@ -124,6 +125,9 @@ class DeviceContext(concurrent.futures.Executor):
             stream.shutdown(wait=False, cancel_futures=cancel_futures)
         if wait:
             self.wait()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.shutdown(wait=not is_collection(error))
 
 
 class CPUContext(DeviceContext):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from jplace._context.calls import Call, bind
 from jplace._context.lanes import Job, Lane
 from jplace._errors import ArgumentError, EngineError
+from jplace._lifetime.blocks import is_collection
 from jplace._lifetime.monitor import Event
 from jplace._place.current import executing_place
 from jplace._place.place import PlaceLike
@@ -186,6 +187,9 @@ class Stream(concurrent.futures.Executor):
             self._lane.stop(cancel=True)
         if wait:
             self._lane.join()
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.shutdown(wait=not is_collection(error))
 
     def _is_over(self) -> bool:
         return self._lane.stopped and self._lane.join(0)

@@ -254,10 +254,15 @@ class Scheduler(Repairable):
     def wait_for_pushed(self) -> None:
         """Waits until all that was pushed so far has ended, or nothing is left that could run."""
         with self.lock:
-            last = self._pushed
-            self._sleep_until(
-                lambda: not self._active or (next(iter(self._pending), last + 1) > last), None
-            )
+            self.repair_if_needed()
+            pushed = list(self._pending.values())
+
+            def done() -> bool:
+                while pushed and pushed[-1].has_ended:
+                    pushed.pop()
+                return not (pushed and self._active)
+
+            self._sleep_until(done, None)
 
     def pass_on_interrupt(self, op: Operation) -> None:
         """Ctrl-C in an operation that ran on the caller's thread was meant for the caller."""

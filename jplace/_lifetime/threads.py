@@ -5,6 +5,7 @@ They are daemons, which the exit handler stops: any other thread would keep an i
 """
 
 import _thread
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -30,6 +31,9 @@ class Owner(Protocol):
 
 running: dict["Worker", Owner] = {}
 helpers: set[int] = set()  # Other threads that may be inside JAX, and end by themselves.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=running.clear)
+    os.register_at_fork(after_in_child=helpers.clear)
 
 
 def call_on_new_thread(fn: Callable[[], _T]) -> _T:
@@ -64,6 +68,8 @@ class Worker:
                 if self.thread is None:
                     self._start(owner, work)
 
+        if self.thread is not None:
+            return
         if threading.get_ident() == threading.main_thread().ident:
             call_on_new_thread(start)
         else:

@@ -12,6 +12,7 @@ from jplace._memory.sampler import Sampler
 from jplace._memory.stats import MemoryStats
 from jplace._place.current import as_place
 from jplace._place.place import Place, PlaceLike
+from jplace._runtime import devices
 from jplace._sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -157,6 +158,8 @@ class _Tracker:
             newest._own.add(found[0])
 
     def _end(self, track: MemoryTrack) -> None:
+        if devices.forked():  # The sampler's thread is the parent's.
+            return
         with self._sampler.lock:
             self._sampler.last_sample(track)
             self._leave(track)
