@@ -1,6 +1,7 @@
 """What nobody can reach is freed, and a collection waits for nothing."""
 
 import concurrent.futures
+import functools
 import gc
 import itertools
 import queue
@@ -210,3 +211,28 @@ def test_the_collector_is_never_switched(gpu, monkeypatch):
         monkeypatch.setattr(gc, switch, pytest.fail)
     with jplace.track_memory("cpu"), assert_no_leak(gpu):
         assert jplace.memory_stats("cpu") and jplace.memory_report() and kept
+
+
+def test_a_dropped_stream_ends_its_thread_and_its_context_still_waits_for_it(gpu):
+    gate = Gate()
+    with jplace.DeviceContext(gpu) as context:
+        future = context.new_stream().submit(gate)
+        own = context.new_stream().submit(lambda: context.wait())
+        assert isinstance(own.exception(TIMEOUT), jplace.EngineError)
+        threading.Timer(0.05, gate.open).start()
+        context.wait()
+        assert future.done() and not ours()
+
+
+def test_the_death_of_a_weight_that_nothing_else_remembers(gpu):
+    """The step that forgets it also frees the weak reference whose callback is running."""
+    with jplace.offload(lambda weight: weight.sum(), gpu, budget="64KiB") as total:
+        for n in range(20):
+            weight = floats(256 * KIB, n)
+            weight.flags.writeable = False
+            assert total(weight) == n * weight.size
+    for _ in range(1000):
+        value, known = Gate(), {}
+        known[0] = jplace._lifetime.atomic.on_death(value, functools.partial(known.pop, 0))
+        del value
+        assert not known

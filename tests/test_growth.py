@@ -143,3 +143,12 @@ def test_tracks_that_overlap_each_see_their_own_stretch():
     jplace.copy(floats(2 * KIB), SPARE)
     second.__exit__(None, None, None)
     assert (early.peak_bytes, late.peak_bytes, late.delta_bytes) == (6 * KIB, 8 * KIB, 6 * KIB)
+
+
+def test_an_outer_track_keeps_the_peak_of_an_inner_one():
+    with jplace.track_memory(SPARE) as outer:
+        with jplace.track_memory(SPARE):
+            jplace.copy(floats(4 * KIB), SPARE)
+        with jplace.track_memory(SPARE) as later:
+            pass
+    assert (outer.peak_bytes, later.peak_bytes) == (4 * KIB, 0)

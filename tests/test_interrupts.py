@@ -142,6 +142,55 @@ def test_an_update_is_whole_or_absent_and_keeps_its_pinned_share(gpu):
             assert_on(dict(store), "gpu_pinned")
 
 
+def test_a_replaced_entrys_copy_leaves_the_device(gpu):
+    files = (str(ROOT / "jplace" / "_offload"),)
+    with jplace.OffloadStore(gpu, "4KiB") as store:
+        store["a"] = floats(KIB)
+        for point in some_points(store.clear, files=files):
+            store["a"] = floats(KIB)
+            list(store.stream())
+            jplace.synchronize(gpu)
+            Interrupter(point, files=files)(store.clear)
+            assert store.stats().resident_bytes == len(store) * KIB, point
+
+
+def test_a_move_that_was_not_queued_is_not_counted_on(engine, other):
+    def move():
+        return engine.compute(lambda x: x, var, place=other)
+
+    files = (str(ROOT / "jplace" / "_engine" / "engine.py"),)
+    var = engine.new_variable(floats(KIB))
+    for point in some_points(move, files=files):
+        var = engine.new_variable(floats(KIB, point))
+        Interrupter(point, files=files)(move)
+        assert engine.wait_for_var(move(), timeout=TIMEOUT)[0] == point
+
+
+def test_an_option_that_jax_had_half_set_is_put_back(other, monkeypatch):
+    def half_enter(context):  # No profiler sees JAX's own calls into C return.
+        context.state.swap_local(context.new_val)
+        raise KeyboardInterrupt
+
+    before = jplace.current_place()
+    with monkeypatch.context() as patch:
+        patch.setattr(type(jax.default_device(None)), "__enter__", half_enter)
+        pytest.raises(KeyboardInterrupt, jplace.place_guard(other).__enter__)
+    assert jplace.current_place() == before
+
+
+def test_a_block_ends_through_several_interrupts_in_a_row(gpu, monkeypatch):
+    def cut_short(account, key):
+        if cuts:
+            raise cuts.pop()
+        end_limit(account, key)
+
+    cuts, end_limit = [KeyboardInterrupt] * 3, jplace._memory.ledger.Account.end_limit
+    monkeypatch.setattr(jplace._memory.ledger.Account, "end_limit", cut_short)
+    with pytest.raises(KeyboardInterrupt) as kept, jplace.memory_limit(gpu, 1):
+        pass
+    assert kept and jplace.memory_stats(gpu).limit_bytes != 1
+
+
 def test_blocks_give_back_the_threads_state(other):
     pool, mine = jplace.DeviceContextPool.instance(), jplace.DeviceContext(other)
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")

@@ -72,7 +72,7 @@ WORK = """
         batches = jplace.prefetch(map(work, itertools.repeat(x)))
         tracker = jplace.track_memory()
         tracker.__enter__()
-        context.new_stream().wait_for(concurrent.futures.Future())
+        (gated := context.new_stream()).wait_for(concurrent.futures.Future())
 """
 
 
@@ -258,3 +258,34 @@ def test_a_test_runners_timeout_does_not_wait_for_the_engine():
         pytest.fail("Timeout")
     assert any(thread.name.startswith("jplace compute") for thread in threading.enumerate())
     gate.open()
+
+
+def test_ctrl_c_while_jax_starts_loses_no_backend():
+    script(
+        """
+        jplace.configure(virtual_gpus=1)
+        begun = []
+        def interrupt(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "_init_backend":
+                begun.append(frame.f_code)
+                if len(begun) == 2:
+                    raise KeyboardInterrupt
+        sys.setprofile(interrupt)
+        pytest.raises(KeyboardInterrupt, jplace.places)
+        assert [jplace.place_of(jplace.put(1, at)) for at in ("cpu", "gpu")] == [
+            jplace.CPUPlace(), jplace.GPUPlace(0)
+        ]
+        """
+    )
+
+
+def test_a_block_that_raises_says_what_it_waits_for(monkeypatch):
+    gate, said = Gate(), []
+    monkeypatch.setattr("jplace._engine.engine._PATIENCE_S", 0)
+    with monkeypatch.context() as patch:
+        patch.setattr("builtins.print", lambda text, file: [said.append(text), gate.open()])
+        with pytest.raises(KeyError), jplace.create_engine("pooled") as engine:
+            engine.push(gate)
+            gate.wait_until_entered()
+            raise KeyError
+    assert "waits for the operation on compute" in said[0]

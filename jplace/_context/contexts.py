@@ -3,11 +3,13 @@
 import concurrent.futures
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, ClassVar, TypeVar
 
-from jplace._context.stream import Stream
+from jplace._context.lanes import Lane
+from jplace._context.stream import Stream, refuse_waiting_on
 from jplace._errors import EngineError, PlaceError
 from jplace._lifetime.blocks import is_collection
 from jplace._place.current import executing_place
@@ -53,7 +55,10 @@ class DeviceContext(concurrent.futures.Executor):
         self.device = self.place.device
         self.compute_stream = Stream(self.place, name="compute")
         self.copy_stream = Stream(self.place, name="copy")
-        self._streams = [self.compute_stream, self.copy_stream]
+        # Weakly, so that one that is dropped ends its thread. Its lane may still have work.
+        self._streams: dict[Lane, Callable[[], Stream | None]] = {
+            stream._lane: weakref.ref(stream) for stream in (self.compute_stream, self.copy_stream)
+        }
         self._prune_at = 0
         self._numbers = itertools.count(1)
         self._closed = False
@@ -82,7 +87,7 @@ class DeviceContext(concurrent.futures.Executor):
         """Makes one more stream on this device.
 
         Returns:
-          A `Stream`, which lasts until it or the context is shut down.
+          A `Stream`, which lasts until it is dropped, or it or the context is shut down.
 
         Raises:
           EngineError: after `shutdown`.
@@ -92,9 +97,13 @@ class DeviceContext(concurrent.futures.Executor):
             if self._closed:
                 raise EngineError(f"{self!r} has been shut down. Get a new one from the pool.")
             if len(self._streams) >= self._prune_at:  # Each time that they have doubled.
-                self._streams = [each for each in self._streams if not each._is_over()]
+                self._streams = {
+                    lane: reference
+                    for lane, reference in self._streams.items()
+                    if not ((lane.stopped or reference() is None) and lane.join(0))
+                }
                 self._prune_at = 2 * len(self._streams)
-            self._streams.append(stream)
+            self._streams[stream._lane] = weakref.ref(stream)
         return stream
 
     def wait(self) -> None:
@@ -104,10 +113,10 @@ class DeviceContext(concurrent.futures.Executor):
           EngineError: from one of its own jobs, which would wait for itself.
         """
         streams = self._streams.copy()
-        for stream in streams:
-            stream._refuse_waiting_for_itself()
-        for stream in streams:
-            stream.synchronize()
+        for lane in streams:
+            refuse_waiting_on(lane)
+        for lane, reference in streams.items():
+            lane.join() if (stream := reference()) is None else stream.synchronize()
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Shuts down every stream. A pool builds a new context on the next `get`.
@@ -121,8 +130,11 @@ class DeviceContext(concurrent.futures.Executor):
         """
         with self._lock:
             self._closed = True
-        for stream in self._streams:
-            stream.shutdown(wait=False, cancel_futures=cancel_futures)
+        for lane, reference in self._streams.items():
+            if (stream := reference()) is None:
+                lane.stop(cancel=cancel_futures)
+            else:
+                stream.shutdown(wait=False, cancel_futures=cancel_futures)
         if wait:
             self.wait()
 

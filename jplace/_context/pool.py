@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 from jplace._context.calls import Call, Taker, bind
 from jplace._context.contexts import CONTEXT_TYPES, DeviceContext
+from jplace._context.stream import refuse_waiting_on
 from jplace._errors import ArgumentError, EngineError, PlaceError, require_callable
 from jplace._lifetime.blocks import Block, Scope
 from jplace._place import current
@@ -267,7 +268,7 @@ class DeviceContextPool:
         require_callable(fn)
         contexts = self._workers(places)
         for context in contexts:
-            context.compute_stream._refuse_waiting_for_itself()
+            refuse_waiting_on(context.compute_stream._lane)
         pin = _are_cuda(contexts)
         return _InOrder(_share((bind(fn, (item,), {}, pin=pin) for item in items), contexts))
 

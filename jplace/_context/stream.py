@@ -151,7 +151,7 @@ class Stream(concurrent.futures.Executor):
           TimeoutError: if work is left by then.
           EngineError: from one of its own jobs, which would wait for itself.
         """
-        self._refuse_waiting_for_itself()
+        refuse_waiting_on(self._lane)
         signal, lane = _Signal(), self._lane
         with self._lock:
             if not lane.started:
@@ -160,14 +160,6 @@ class Stream(concurrent.futures.Executor):
                 lane.put(signal, next(self._order))
         if not (lane.join(timeout) if stopped else signal.reached.wait(timeout)):
             raise TimeoutError(f"{self!r} still has work after {timeout} s.")
-
-    def _refuse_waiting_for_itself(self) -> None:
-        devices.refuse_forked()
-        if self._lane.is_own_thread():
-            raise EngineError(
-                f"Work on {self!r} cannot wait for that stream: it would wait for itself. "
-                "Submit what should follow instead."
-            )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Takes no more work, and ends the thread after what is queued.
@@ -180,7 +172,7 @@ class Stream(concurrent.futures.Executor):
           EngineError: if one of its own jobs would wait for it.
         """
         if wait:
-            self._refuse_waiting_for_itself()
+            refuse_waiting_on(self._lane)
         with self._lock:
             self._lane.stop()
         if cancel_futures:  # Outside the lock, since it runs the futures' callbacks.
@@ -191,5 +183,11 @@ class Stream(concurrent.futures.Executor):
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         self.shutdown(wait=not is_collection(error))
 
-    def _is_over(self) -> bool:
-        return self._lane.stopped and self._lane.join(0)
+
+def refuse_waiting_on(lane: Lane) -> None:
+    devices.refuse_forked()
+    if lane.is_own_thread():
+        raise EngineError(
+            f"Work on <Stream {lane.name}> cannot wait for that stream: it would wait for itself. "
+            "Submit what should follow instead."
+        )

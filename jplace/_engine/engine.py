@@ -4,6 +4,7 @@ import abc
 import functools
 import itertools
 import os
+import sys
 from collections.abc import Callable, Collection
 from types import TracebackType
 from typing import Any, Self
@@ -24,6 +25,8 @@ from jplace._runtime import devices, thread_state
 from jplace._runtime.devices import Device
 from jplace._sizes import parse_count
 from jplace._transfer.sources import snapshot_of
+
+_PATIENCE_S = 5.0
 
 
 class Engine(abc.ABC):
@@ -447,7 +450,9 @@ class Engine(abc.ABC):
         for lane in self._lanes.values():
             lane.stop(cancel=True)
         for lane in self._lanes.values() if wait else ():
-            lane.join()
+            if not lane.join(_PATIENCE_S):
+                print(f"jplace: closing waits for the operation on {lane.name}.", file=sys.stderr)
+                lane.join()
 
     def __enter__(self) -> Self:
         self._scheduler.require_open()

@@ -11,8 +11,11 @@ Step = Callable[[], object]
 
 
 def _in_one_call(steps: tuple[Step, ...]) -> Callable[[Any], object]:
-    """Runs the steps, once, with no Python code between them. It ignores its argument."""
-    return functools.partial(next, filter(().__contains__, map(operator.call, steps)))
+    """Runs the steps, once, with no Python code between them.
+
+    It never touches its argument, which as a callback's weak reference a step may have freed.
+    """
+    return functools.partial(next, map(list, [map(operator.call, steps)]))
 
 
 def at_once(*steps: Step) -> Step:

@@ -18,18 +18,19 @@ from jplace._lifetime.atomic import Finalized, Step
 _T = TypeVar("_T")
 _R = TypeVar("_R")
 _P = ParamSpec("_P")
+_ATTEMPTS = 3
 
 
 class Scope:
     """What one open block has to do at its end."""
 
-    __slots__ = ("_watch", "before_exit", "steps")
+    __slots__ = ("_watches", "before_exit", "steps")
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
         # Given the block's error. It may block or raise, and is left out by an interrupt.
         self.before_exit: Callable[[BaseException | None], object] | None = None
-        self._watch: weakref.ref[Any] | None = None
+        self._watches: list[weakref.ref[Any]] | None = None
 
     def undo(self, step: Callable[..., object], *args: Any) -> None:
         """Call it before the work that it undoes. The last to be added runs first.
@@ -47,13 +48,14 @@ class Scope:
         return value
 
     def close_with(self, token: object) -> None:
-        self._watch = None if token is None else weakref.ref(token, self.close)
+        if token is not None:  # Several, since a further interrupt can cut each one's call short.
+            self._watches = [weakref.ref(token, self.close) for _ in range(_ATTEMPTS)]
 
     def close(self, _: object = None, is_finalizing: Step = sys.is_finalizing) -> None:
         while self.steps and not is_finalizing():  # By then JAX is gone, and so are globals.
             self.steps[-1]()
             del self.steps[-1]
-        self._watch = self.before_exit = None
+        self._watches = self.before_exit = None
 
 
 class _Exit:

@@ -76,8 +76,13 @@ def _list_backends(preallocate: bool) -> Topology:
     if virtual.requested():
         virtual.require_single_process()
     with startup.starting(preallocate=preallocate):
+        had_started = backends.started()
         try:
             found = Topology(jax.extend.backend.backends())
+        except KeyboardInterrupt:
+            if not had_started:  # JAX would keep the backends so far, as if they were all.
+                jax.extend.backend.clear_backends()
+            raise
         except (RuntimeError, AssertionError) as error:  # JAX_PLATFORMS=cuda without a GPU asserts.
             raise PlaceError(
                 f"JAX could not start. {error} {diagnosis.why_no_gpu()} "
