@@ -199,6 +199,14 @@ class Track(Subject):
             expect(min(inner.peak_bytes, outer.peak_bytes) <= kept.nbytes, True)
 
 
+class Usage(Subject):
+    """On XLA's GPU client it asks NVML."""
+
+    def call(self) -> None:
+        available, total = jplace.memory_usage("gpu:0")
+        expect(0 < (available or 0) <= (total or 0), True)
+
+
 SUBJECTS: dict[str, Callable[[contextlib.ExitStack], Subject]] = {
     "put": Put,
     "copy_async": CopyAsync,
@@ -212,4 +220,5 @@ SUBJECTS: dict[str, Callable[[contextlib.ExitStack], Subject]] = {
     "naive compute": NaiveCompute,
     "offload": Offloaded,
     "track_memory": Track,
+    "memory_usage": Usage,
 }

@@ -82,6 +82,12 @@ def test_everything_works_after_an_interrupt(name, threads):
             del error
 
 
+@pytest.mark.gpu
+def test_no_interrupt_can_come_inside_pynvml():
+    (counter := Interrupter(files=(sys.modules["pynvml"].__file__,)))(jplace.memory_report)
+    assert counter.seen == 0 and jplace.memory_usage("gpu:0").total
+
+
 def test_a_second_interrupt_may_cut_the_repair_short(threads, monkeypatch):
     def once(repair):
         def cut_short(self):

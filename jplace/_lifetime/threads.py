@@ -15,6 +15,7 @@ from jplace._lifetime.monitor import Event
 
 _T = TypeVar("_T")
 PREFIX = "jplace "
+_PATIENCE_S = 10.0
 
 
 class Owner(Protocol):
@@ -36,8 +37,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=helpers.clear)
 
 
-def call_on_new_thread(fn: Callable[[], _T]) -> _T:
-    """Where no interrupt comes. It runs to its end even if the wait for it does not."""
+def call_on_new_thread(fn: Callable[[], _T], otherwise: Callable[[], _T] | None = None) -> _T:
+    """Where no interrupt comes. It runs to its end even if the wait for it does not.
+
+    `otherwise` gives the result if that takes long: a finalizer on the new thread may be waiting
+    for a lock that this one holds.
+    """
     outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
     def call() -> None:
@@ -47,10 +52,18 @@ def call_on_new_thread(fn: Callable[[], _T]) -> _T:
             outcomes.put((None, error))
 
     _thread.start_new_thread(call, ())
-    result, error = outcomes.get()
+    try:
+        result, error = outcomes.get(timeout=None if otherwise is None else _PATIENCE_S)
+    except queue.Empty:
+        assert otherwise is not None
+        return otherwise()
     if error is not None:
         raise error
     return result  # type: ignore[no-any-return]
+
+
+def may_be_interrupted() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 class Worker:
@@ -70,8 +83,8 @@ class Worker:
 
         if self.thread is not None:
             return
-        if threading.get_ident() == threading.main_thread().ident:
-            call_on_new_thread(start)
+        if may_be_interrupted():
+            call_on_new_thread(start, lambda: None)  # It starts once it can.
         else:
             start()
 

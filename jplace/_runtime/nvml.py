@@ -2,12 +2,17 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import pynvml
 
+from jplace._lifetime import threads
 from jplace._runtime import cuda, visibility
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class NoDriverError(Exception):
@@ -23,71 +28,95 @@ class Card:
     total_bytes: int | None
 
 
-@contextlib.contextmanager
-def _session() -> Iterator[None]:
-    try:
-        pynvml.nvmlInit()  # Counted by NVML, so other users in the process are not disturbed.
-        try:
-            yield
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        raise NoDriverError(str(error)) from error
+def _in_session(query: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Off the main thread: an interrupt inside pynvml leaves its one lock held for good."""
+
+    @functools.wraps(query)
+    def asked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        def ask() -> _T:
+            try:
+                pynvml.nvmlInit()  # Counted by NVML, so its other users are not disturbed.
+                try:
+                    return query(*args, **kwargs)
+                finally:
+                    pynvml.nvmlShutdown()
+            except pynvml.NVMLError as error:
+                raise NoDriverError(str(error)) from error
+
+        if threads.may_be_interrupted():
+            with contextlib.suppress(RuntimeError):  # No thread starts during exit.
+                return threads.call_on_new_thread(ask, ask)
+        return ask()
+
+    return asked
 
 
+@_in_session
 def card_count() -> int:
     """How many cards the machine has, visible or not."""
-    with _session():
-        return int(pynvml.nvmlDeviceGetCount())
+    return int(pynvml.nvmlDeviceGetCount())
 
 
+@_in_session
 def visible_cards() -> list[Card]:
     """The cards that `CUDA_VISIBLE_DEVICES` leaves, by CUDA ordinal. Does not start CUDA.
 
     Indices are read in PCI order, which is CUDA's too unless the cards differ in model.
     """
-    with _session():
-        handles = _handles()
-        text = visibility.users_value()
-        names = [str(index) for index in range(len(handles))] if text is None else text.split(",")
-        cards: list[Card] = []
-        for name in names:
-            handle = _find(name.strip(), handles)
-            if handle is None:
-                break  # CUDA ignores everything from the first invalid entry on.
-            card = _card(handle)
-            if any(card.uuid == other.uuid for other in cards):
-                return []  # A repeated entry hides every card.
-            cards.append(card)
-        return cards
+    handles = _handles()
+    text = visibility.users_value()
+    names = [str(index) for index in range(len(handles))] if text is None else text.split(",")
+    cards: list[Card] = []
+    for name in names:
+        handle = _find(name.strip(), handles)
+        if handle is None:
+            break  # CUDA ignores everything from the first invalid entry on.
+        card = _card(handle)
+        if any(card.uuid == other.uuid for other in cards):
+            return []  # A repeated entry hides every card.
+        cards.append(card)
+    return cards
 
 
 def card_in_use(ordinal: int) -> Card | None:
     """The card behind a CUDA ordinal, once CUDA has started. None if NVML cannot tell."""
     try:
-        if (known := cuda.card(ordinal)) is not None:  # Right however CUDA has ordered the cards.
-            with _session():
-                handles = _handles()
-                for prefix in ("GPU", "MIG"):
-                    if (handle := _find(f"{prefix}-{known.uuid}", handles)) is not None:
-                        return _card(handle)
+        # Right however CUDA has ordered the cards.
+        if (known := cuda.card(ordinal)) is not None and (card := _card_with(known.uuid)):
+            return card
         cards = visible_cards()
     except NoDriverError:
         return None
     return cards[ordinal] if ordinal < len(cards) else None
 
 
+@_in_session
+def _card_with(uuid: str) -> Card | None:
+    handles = _handles()
+    for prefix in ("GPU", "MIG"):
+        if (handle := _find(f"{prefix}-{uuid}", handles)) is not None:
+            return _card(handle)
+    return None
+
+
 def processes(uuid: str) -> dict[int, int | None]:
     """The bytes that each process holds on a card, by id. Empty if NVML does not tell."""
+    try:
+        return _processes(uuid)
+    except NoDriverError:
+        return {}
+
+
+@_in_session
+def _processes(uuid: str) -> dict[int, int | None]:
     held: dict[int, int | None] = {}
-    with contextlib.suppress(NoDriverError), _session():
-        handle = _find(uuid, _handles())
-        for listing in (
-            pynvml.nvmlDeviceGetGraphicsRunningProcesses,
-            pynvml.nvmlDeviceGetComputeRunningProcesses,
-        ):
-            with contextlib.suppress(pynvml.NVMLError):
-                held |= {each.pid: each.usedGpuMemory for each in listing(handle)}
+    handle = _find(uuid, _handles())
+    for listing in (
+        pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+        pynvml.nvmlDeviceGetComputeRunningProcesses,
+    ):
+        with contextlib.suppress(pynvml.NVMLError):
+            held |= {each.pid: each.usedGpuMemory for each in listing(handle)}
     return held
 
 
