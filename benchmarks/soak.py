@@ -191,7 +191,7 @@ class Soak:
             or not 0 <= count - tally["counting"] <= tally["interrupts"]
         ):
             raise AssertionError("The engine lost an update.")
-        self.store.evict()
+        self.store.close()
         if self.store.stats().resident_bytes:
             raise AssertionError("A lease was lost.")
 
@@ -219,6 +219,7 @@ def footprint() -> tuple[dict[str, int], int]:
     jplace.empty_cache()
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)  # Memory that malloc only keeps is no leak.
+    jplace.memory_report()  # JAX lists an array twice once a report has seen it.
     exact = {
         "threads": threading.active_count(),
         "live arrays": len({id(a) for backend in (None, "cpu") for a in jax.live_arrays(backend)}),
@@ -235,6 +236,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--gpu", action="store_true", help="use XLA's GPU client, not virtual GPUs")
     options = parser.parse_args()
+    faulthandler.enable()
     faulthandler.dump_traceback_later(
         options.seconds + 150, exit=True
     )  # A hang fails, with stacks.

@@ -5,6 +5,7 @@ import functools
 import gc
 import itertools
 import queue
+import sys
 import threading
 import time
 import weakref
@@ -12,6 +13,7 @@ import weakref
 import pytest
 
 import jplace
+from jplace._runtime.caches import closed_over_ids
 from jplace.testing import assert_no_leak
 from tests.support import KIB, TIMEOUT, Gate, floats, slow
 
@@ -189,7 +191,7 @@ def test_a_collection_waits_for_no_thread_and_no_lock(gpu, threads, monkeypatch)
         for gate in gates:
             gate.open()
     assert jplace.memory_stats(gpu).limit_bytes != 1 << 30
-    store.evict()
+    store.close()  # A lease that was still open would stay counted.
     assert store.stats().resident_bytes == 0
 
 
@@ -236,3 +238,43 @@ def test_the_death_of_a_weight_that_nothing_else_remembers(gpu):
         known[0] = jplace._lifetime.atomic.on_death(value, functools.partial(known.pop, 0))
         del value
         assert not known
+
+
+def test_an_explanation_holds_no_unfinished_object_of_another_thread(threads):
+    """A tuple that is being built cannot be resized while anything else refers to it."""
+    building, looking = Gate(), Gate()
+
+    def stop_in_the_search(frame, event, _):
+        if event == "c_return" and frame.f_code is closed_over_ids.__code__:
+            sys.setprofile(None)
+            looking()
+
+    def search():
+        sys.setprofile(stop_in_the_search)
+        closed_over_ids()
+
+    built = threads.submit(tuple, (building() for _ in range(1)))
+    building.wait_until_entered()
+    searched = threads.submit(search)
+    looking.wait_until_entered()
+    building.open()
+    error = built.exception(TIMEOUT)
+    looking.open()
+    assert error is None and searched.result(TIMEOUT) is None
+
+
+def test_a_count_survives_an_array_that_is_deleted_under_it():
+    """JAX 0.10.2 crashes if asked whether such an array is ready."""
+    array = jplace.copy(floats(KIB), "cpu:1")
+
+    def delete(frame, event, found):
+        is_listed = event == "return" and frame.f_code.co_name == "_shards" and found
+        if is_listed and found[2] is array:
+            array.delete()
+
+    sys.setprofile(delete)
+    try:
+        jplace.memory_stats("cpu:1")
+    finally:
+        sys.setprofile(None)
+    assert array.is_deleted()

@@ -21,6 +21,7 @@ _Shard: TypeAlias = tuple[Buffers, Any, Any]  # Where it counts, the shard, and 
 _PATIENCE_S = 0.1
 # What an array raises that was deleted or donated meanwhile, or whose computation failed.
 _GONE = (RuntimeError, ValueError, TypeError, AttributeError)
+_is_deleted, _is_ready = operator.methodcaller("is_deleted"), operator.methodcaller("is_ready")
 
 
 @fast_path("shard listing")
@@ -85,7 +86,7 @@ def _homes(sharding: Any, found: dict[Memory, Buffers]) -> list[Buffers]:
 def _collect(shards: Iterable[_Shard], pending: list[_Shard]) -> None:
     for buffers, shard, owner in shards:
         try:
-            if shard.is_ready():
+            if are_ready((shard,)):
                 # Raises if its program failed. Its address would then hang or abort the process.
                 shard.block_until_ready()
                 buffers.setdefault(shard.unsafe_buffer_pointer(), owner)
@@ -136,5 +137,4 @@ def has_pending(device: Device | None = None) -> bool:
 def are_ready(arrays: Iterable[Any]) -> bool:
     # JAX 0.10.2 crashes if asked whether a deleted array is ready. Between these two calls no
     # Python code runs, so no other thread can delete one.
-    live = itertools.filterfalse(operator.methodcaller("is_deleted"), arrays)
-    return all(map(operator.methodcaller("is_ready"), live))
+    return all(map(_is_ready, itertools.filterfalse(_is_deleted, arrays)))

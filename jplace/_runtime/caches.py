@@ -9,7 +9,8 @@ from jax.extend.core import ClosedJaxpr, Literal
 def closed_over_ids() -> set[int]:
     """Of the arrays that traced functions closed over. Linear in the heap."""
     values: list[object] = []
-    for each in gc.get_objects():
+    # Not get_objects: holding another thread's unfinished tuple makes that thread fail.
+    for each in gc.get_referrers(ClosedJaxpr, Literal):
         if type(each) is ClosedJaxpr:
             values += each.consts
         elif type(each) is Literal:
