@@ -23,7 +23,10 @@ Vars = Iterable[Var] | Var
 
 def split(owner: object, reads: Vars, writes: Vars) -> tuple[set[Var], set[Var]]:
     """The two without repeats. A var in both is a write."""
-    read, written = own_vars(owner, reads), own_vars(owner, writes)
+    written = own_vars(owner, writes)
+    if type(reads) is tuple and not reads:  # The default, which is worth a shortcut on every push.
+        return set(), written
+    read = own_vars(owner, reads)
     read -= written
     return read, written
 

@@ -27,6 +27,7 @@ from jplace._sizes import parse_count
 from jplace._transfer.sources import snapshot_of
 
 _PATIENCE_S = 5.0
+_NORMAL, _NO_SKIP = FnProperty.NORMAL, FnProperty.NO_SKIP  # An enum's members are slow to look up.
 
 
 class Engine(abc.ABC):
@@ -47,6 +48,7 @@ class Engine(abc.ABC):
             max_pending = parse_count(max_pending, "max_pending")
         self._scheduler = Scheduler(max_pending, self._inline_runner())
         self._routes: dict[tuple[Place, str], tuple[JobQueue, Device]] = {}
+        self._usual_routes: dict[Device, tuple[JobQueue, Device]] = {}  # By the default device.
         self._lanes: dict[str, Lane] = {}
         self._numbers = itertools.count()
 
@@ -74,6 +76,11 @@ class Engine(abc.ABC):
                 self._scheduler.require_open()
                 route = self._lane_for(executing_place(place), role), device
                 self._routes[place, role] = route
+        return route
+
+    def _usual_route(self) -> tuple[JobQueue, Device]:
+        route = self._route(as_place(None), "compute")
+        self._usual_routes[route[1]] = route
         return route
 
     def new_variable(self, value: Any = None, *, name: str | None = None) -> Var:
@@ -205,9 +212,12 @@ class Engine(abc.ABC):
         else:
             require_callable(fn)
             read, written = checks.split(self._scheduler, reads, writes)
-        lane, device = self._route(as_place(place), checks.role(prop))
+        if place is None and prop is _NORMAL:  # A device hashes faster than a place.
+            lane, device = self._usual_routes.get(devices.default_device()) or self._usual_route()
+        else:
+            lane, device = self._route(as_place(place), checks.role(prop))
         state = thread_state.capture_for(device)
-        always = prop is FnProperty.NO_SKIP
+        always = prop is _NO_SKIP
         name, priority = checks.name(fn, name), checks.priority(priority)
         op = kind(scheduler, fn, read, written, lane, state, name, priority, always)
         scheduler.enqueue(op, True)

@@ -45,7 +45,7 @@ class Scheduler(Repairable):
         self.inside = _Inside()
         self.run_inline = run_inline
         self.closed = False
-        self.ever_failed = False
+        self.ever_failed = self._ever_deleted = False
         self.unseen = Unseen()
         self.traces: dict[Trace, None] = {}
         self._max_pending = float("inf") if max_pending is None else max_pending
@@ -61,7 +61,8 @@ class Scheduler(Repairable):
             self.repair_if_needed()
         if len(self._pending) >= self._max_pending and self.inside.operation is None:
             self._sleep_until(self._has_room, None)
-        self.require_usable(reads, writes)
+        if self.closed or self._ever_deleted:
+            self.require_usable(reads, writes)
 
     def require_usable(self, reads: Collection[Var], writes: Collection[Var]) -> None:
         self.require_open()
@@ -86,7 +87,7 @@ class Scheduler(Repairable):
         """No var may be in `op` twice."""
         if admits:
             self.admit(op.reads, op.writes)
-        op.traces = (*self.traces,)
+        op.traces = (*self.traces,) if self.traces else ()
         op.order = self._pushed = self._pushed + 1
         self._pending[op.order] = op
         self._register(op)
@@ -103,7 +104,7 @@ class Scheduler(Repairable):
             var._pushed_writes += 1
             var._copies = var._home = None
             if type(op) is Deletion:
-                var._deleted = True
+                var._deleted = self._ever_deleted = True
             if var._users:
                 var._queue.append((op, True))
                 blockers += 1

@@ -19,6 +19,8 @@ Buffers: TypeAlias = dict[int, Any]  # Address -> the oldest single-device array
 _Shard: TypeAlias = tuple[Buffers, Any, Any]  # Where it counts, the shard, and the array to name.
 
 _PATIENCE_S = 0.1
+_BATCH = 128  # Asking many at once is cheaper, and this many set off no collection.
+_shard_of = operator.itemgetter(1)
 # What an array raises that was deleted or donated meanwhile, or whose computation failed.
 _GONE = (RuntimeError, ValueError, TypeError, AttributeError)
 _is_deleted, _is_ready = operator.methodcaller("is_deleted"), operator.methodcaller("is_ready")
@@ -84,16 +86,22 @@ def _homes(sharding: Any, found: dict[Memory, Buffers]) -> list[Buffers]:
 
 
 def _collect(shards: Iterable[_Shard], pending: list[_Shard]) -> None:
-    for buffers, shard, owner in shards:
+    rest = iter(shards)
+    while batch := list(itertools.islice(rest, _BATCH)):
         try:
-            if are_ready((shard,)):
-                # Raises if its program failed. Its address would then hang or abort the process.
-                shard.block_until_ready()
-                buffers.setdefault(shard.unsafe_buffer_pointer(), owner)
-            else:
-                pending.append((buffers, shard, owner))
+            all_are_ready = are_ready(map(_shard_of, batch))
         except _GONE:
-            continue
+            all_are_ready = False
+        for buffers, shard, owner in batch:
+            try:
+                if all_are_ready or are_ready((shard,)):
+                    # Raises if its program failed. Its address would then hang or abort.
+                    shard.block_until_ready()
+                    buffers.setdefault(shard.unsafe_buffer_pointer(), owner)
+                else:
+                    pending.append((buffers, shard, owner))
+            except _GONE:
+                continue
 
 
 def sizes(arrays: Iterable[Any]) -> list[int]:

@@ -45,7 +45,13 @@ def _OPTION_INSIDES() -> Callable[[], State]:
 
 _public_read = operator.attrgetter(*(_OPTIONS[name] for name in _BEHAVIOUR))
 _AT_IMPORT: State = _public_read(jax.config)
-_worker = threading.local()
+
+
+class _Worker(threading.local):
+    has_adopted = False
+
+
+_worker = _Worker()
 
 
 def behaviour() -> State:
@@ -80,7 +86,7 @@ def adopt(state: State) -> None:
 
     Every option is set on the thread, so that no process-wide change reaches a running job.
     """
-    is_new = not hasattr(_worker, "has_adopted")
+    is_new = not _worker.has_adopted
     if is_new or (current := capture()) != state:
         for n, name in enumerate(_NAMES, start=1):
             if is_new or current[n] != state[n]:
