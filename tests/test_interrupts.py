@@ -57,12 +57,6 @@ class Interrupter:
                 raise KeyboardInterrupt  # Which also ends the profiling.
 
 
-def interrupted_at(point, call):
-    error = (interrupter := Interrupter(point, files=PACKAGE))(call)
-    assert error or interrupter.seen <= point, "The interrupt was swallowed."
-    return error
-
-
 def some_points(call, most=MOST_POINTS, files=PLUMBING):
     (counter := Interrupter(files=files))(call)
     assert counter.seen > 5
@@ -254,7 +248,9 @@ def test_an_interrupt_at_each_point_of_a_transfer(call, threads):
         for place in ("gpu:0", "gpu_pinned", "cpu:1"):
             limits.enter_context(room_for(place, 2 * MIB))
         for point in itertools.count():
-            if (error := interrupted_at(point, lambda: call(tree, placed))) is None:
+            interrupter = Interrupter(point, files=PACKAGE)
+            if (error := interrupter(lambda: call(tree, placed))) is None:
+                assert interrupter.seen <= point, "The interrupt was swallowed."
                 break
             assert not jplace._memory.reservations._open, point
             threads.submit(call, tree, placed).result(TIMEOUT)  # No lock is held.
