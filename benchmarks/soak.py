@@ -32,6 +32,7 @@ THREADS, LAYERS, LAYER_SIZE = 8, 12, 100_000
 BUDGET = 5 * 4 * LAYER_SIZE
 SIZES = (1, 256, 100_000, 300_000)
 MOST_GROWTH = 64 << 20
+POOL = 128 << 20
 WIDTH = 256
 JOBS = "transfers contexts pipeline counting storing offloading prefetching reports".split()  # noqa: SIM905
 increment = jax.jit(lambda x: x + 1)
@@ -230,6 +231,16 @@ def footprint() -> tuple[dict[str, int], int]:
     return exact, memory.rss - getattr(memory, "shared", 0)
 
 
+def touch_xlas_pools() -> None:
+    """They never shrink, and the stand-in's cards are host memory too. So a page that XLA uses for
+    the first time would pass for a leak."""
+    mib = np.ones(1 << 18, np.float32)
+    for place in jplace.places():
+        if place.type is not jplace.AllocationType.CPU:
+            count = (POOL >> 20) - 4 if place.memory_kind == "device" else 30
+            jax.block_until_ready(jax.device_put([mib] * count, place.sharding))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description="Soaks jplace.")
     parser.add_argument("--seconds", type=float, default=60)
@@ -243,6 +254,9 @@ def main() -> None:
     warnings.simplefilter("ignore", jplace.FallbackWarning)
     if not options.gpu:
         jplace.configure(virtual_gpus=2, virtual_gpu_memory="32MiB")
+    else:
+        jplace.configure(gpu_memory_limit=POOL)
+        touch_xlas_pools()
 
     for place in jplace.places():  # Compiled programs stay, so they are made before the baseline.
         for size in SIZES if place.memory_kind == "device" else ():
