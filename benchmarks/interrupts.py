@@ -66,13 +66,21 @@ def quiet_about_dropped_interrupts() -> Iterator[None]:
         raise AssertionError(f"A finalizer failed: {others[0]}")
 
 
+def join(thread: threading.Thread, timeout: float) -> None:
+    """An interrupted call may have left it still starting, when `Thread.join` raises."""
+    deadline = time.monotonic() + timeout
+    while not thread.is_alive() and thread in threading.enumerate() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    thread.join(timeout)
+
+
 def leftovers() -> dict[str, int]:
     """Threads and live arrays, once all that is over has had time to go."""
     jplace.DeviceContextPool.instance().shutdown()
     gc.collect()
     for thread in threading.enumerate():
         if thread.name.startswith("jplace"):
-            thread.join(TIMEOUT)
+            join(thread, TIMEOUT)
     gc.collect()
     threads = sum(thread.name.startswith("jplace") for thread in threading.enumerate())
     arrays = {id(array) for backend in (None, "cpu") for array in jax.live_arrays(backend)}

@@ -26,7 +26,7 @@ import numpy as np
 import psutil
 
 import jplace
-from benchmarks.interrupts import interrupt, quiet_about_dropped_interrupts
+from benchmarks.interrupts import interrupt, join, quiet_about_dropped_interrupts
 
 THREADS, LAYERS, LAYER_SIZE = 8, 12, 100_000
 BUDGET = 5 * 4 * LAYER_SIZE
@@ -213,7 +213,7 @@ def footprint() -> tuple[dict[str, int], int]:
     """What must be exactly as it was, and the resident memory."""
     for thread in threading.enumerate():
         if thread is not threading.current_thread():
-            thread.join(10)
+            join(thread, 10)
     for place in jplace.places():
         jplace.synchronize(place)
     gc.collect()

@@ -10,6 +10,7 @@ import hypothesis
 import pytest
 
 import jplace
+from benchmarks.interrupts import join
 from jplace._cli.demo import has_gpu
 from jplace._transfer import plan
 from tests.cuda_standin import controls
@@ -105,5 +106,5 @@ def _nothing_left_running():
         gc.collect()
     for thread in set(threading.enumerate()) - earlier:
         if thread.name.startswith("jplace"):
-            thread.join(10)
+            join(thread, 10)
             assert not thread.is_alive(), f"{thread.name} was left running"

@@ -79,7 +79,7 @@ def _stop_workers(patience: float) -> bool:
             return False
         time.sleep(0.001)
     for thread in threading.enumerate():  # Their last act is to drop JAX's state of the thread.
-        if thread.name.startswith(threads.PREFIX) and thread.daemon:
+        if thread.name.startswith(threads.PREFIX) and thread.is_alive():
             thread.join(_QUIET_S)
     return True
 
