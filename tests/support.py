@@ -20,6 +20,8 @@ ROOT = Path(__file__).parent.parent
 TIMEOUT = 60
 KINDS = ["naive", "pooled", "per_device"]
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+# For a child that gets errors at random moments, which could come inside coverage's own code.
+UNTRACED = {"COVERAGE_PROCESS_CONFIG": ""}
 needs_fast_paths = pytest.mark.skipif(are_disabled(), reason="tests what a fast path adds")
 
 

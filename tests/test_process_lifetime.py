@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import jplace
-from tests.support import KINDS, ROOT, Gate, run, script
+from tests.support import KINDS, ROOT, UNTRACED, Gate, run, script
 
 INTERRUPT = """
         import signal
@@ -189,9 +189,23 @@ def test_a_worker_inside_jax_does_not_change_the_exit(ending, code):
         {ending}
         """,
         code=code,
+        **UNTRACED,
     )
     assert done.stdout.split() == ["cleaned"] * 2
     assert done.stderr.count("Traceback") == (code == 1) and "ignored" not in done.stderr
+
+
+def test_a_blocked_worker_does_not_stall_an_exit_under_a_debugger():
+    script(
+        HASTY
+        + """
+        start(lambda: [began.set(), threading.Event().wait()])
+        sys.settrace(lambda *_: None)
+        raise KeyError
+        """,
+        code=1,
+        **UNTRACED,
+    )
 
 
 def test_a_multiprocessing_worker_finishes_its_work_and_reports(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 import jplace
 from tests.cuda_standin import controls
-from tests.support import ROOT, library, run, script
+from tests.support import ROOT, UNTRACED, library, run, script
 
 
 def example(name, *args, **options):
@@ -212,4 +212,5 @@ def test_the_settings_page_lists_every_setting():
 
 
 def test_a_short_soak():
-    assert "No wrong value, hang or leak" in run("-m", "benchmarks.soak", "--seconds=8").stdout
+    done = run("-m", "benchmarks.soak", "--seconds=8", **UNTRACED)
+    assert "No wrong value, hang or leak" in done.stdout

@@ -44,6 +44,10 @@ class _NeverRaisedError(SystemExit):
         threading.Event().wait()
 
 
+class _OwnError(BaseException):
+    """What `_raise_in` raises in its caller."""
+
+
 def _owners() -> list[Owner]:
     return list(dict.fromkeys(threads.running.copy().values()))
 
@@ -85,7 +89,12 @@ def _stop_workers(patience: float) -> bool:
 
 
 def _raise_in(ident: int, error: type[BaseException]) -> None:
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(error))
+    """Until some thread takes such an error, Python 3.11 spins at each call that a debugger or
+    coverage traces, and a blocked thread never takes its own. So the caller takes one too."""
+    idents = map(ctypes.c_ulong, (ident, threading.get_ident()))
+    errors = map(ctypes.py_object, (error, _OwnError))
+    with contextlib.suppress(_OwnError):  # One call, so that no traced one comes between the two.
+        list(map(ctypes.pythonapi.PyThreadState_SetAsyncExc, idents, errors))
 
 
 def _get_workers_out_of_jax() -> None:
