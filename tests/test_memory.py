@@ -230,6 +230,16 @@ def test_a_large_block_then_a_small_one(gpu):
     assert "peak 2.0 MiB (sampled)" in repr(small)
 
 
+def test_a_tracks_figures_are_live_and_then_plain_attributes(gpu):
+    with jplace.track_memory(gpu) as track:
+        kept = jplace.copy(floats(MIB), gpu)
+        assert track.peak_bytes == track.delta_bytes == kept.nbytes
+        del kept
+    assert {"peak_bytes": MIB, "delta_bytes": 0}.items() <= vars(track).items()
+    track.peak_bytes, track.delta_bytes, track.exact = 2 * KIB, KIB, True
+    assert "peak 2.0 KiB (exact), change 1.0 KiB" in repr(track)
+
+
 def test_the_timer_sees_what_jplace_did_not_place(monkeypatch):
     from jplace._memory import sampler, tracking
 

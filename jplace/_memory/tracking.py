@@ -3,7 +3,7 @@
 import collections
 import itertools
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from jplace._lifetime.blocks import Block, Scope, is_collection
 from jplace._memory import ledger
@@ -48,12 +48,30 @@ class _Samples:
             self.points = [max(pair, key=lambda point: point[1]) for pair in pairs]
 
 
+class _Figure:
+    """Worked out on demand while the block is open. Its end stores a plain attribute over this."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, track: "MemoryTrack | None", owner: type | None = None) -> object:
+        return self if track is None else track._figures()[self._name]
+
+
 class MemoryTrack:
     """What `track_memory` found. The figures are above the block's start, and final once it ends.
 
     Attributes:
       place: the place that was measured.
+      peak_bytes: the most that was in use, less what was at the start.
+      delta_bytes: what is in use at the end, less what was at the start.
+      exact: whether XLA's allocator reached a new peak inside the block. If not, `peak_bytes` is
+        the highest sample, and a brief spike may have been missed.
     """
+
+    peak_bytes = cast(int, _Figure())
+    delta_bytes = cast(int, _Figure())
+    exact = cast(bool, _Figure())
 
     def __init__(self, place: Place, others: "list[MemoryTrack]") -> None:
         self.place = place
@@ -70,32 +88,18 @@ class MemoryTrack:
             whole.add_all(track._own)
         return whole
 
-    def _figures(self) -> tuple[int, int, bool]:
+    def _figures(self) -> dict[str, int]:
         start, samples = self._start, self._samples()
         if start is None or (last := samples.last) is None:
-            return 0, 0, False
+            return {"peak_bytes": 0, "delta_bytes": 0, "exact": False}
         # XLA's peak cannot be reset, so it speaks of this block only once it has risen.
         exact = last.source == "allocator" and (last.peak_bytes or 0) > (start.peak_bytes or 0)
         peak = (last.peak_bytes or 0) if exact else samples.highest
-        return peak - start.in_use_bytes, last.in_use_bytes - start.in_use_bytes, exact
-
-    @property
-    def peak_bytes(self) -> int:
-        """The most that was in use, less what was at the start."""
-        return self._figures()[0]
-
-    @property
-    def delta_bytes(self) -> int:
-        """What is in use at the end, less what was at the start."""
-        return self._figures()[1]
-
-    @property
-    def exact(self) -> bool:
-        """Whether XLA's allocator reached a new peak inside the block.
-
-        If not, `peak_bytes` is the highest sample, and a brief spike may have been missed.
-        """
-        return self._figures()[2]
+        return {
+            "peak_bytes": peak - start.in_use_bytes,
+            "delta_bytes": last.in_use_bytes - start.in_use_bytes,
+            "exact": exact,
+        }
 
     def __repr__(self) -> str:
         return (
@@ -181,6 +185,7 @@ class _Tracker:
                     tracks[at - 1]._own.add_all(track._own)
                 track._own, track._open = whole, []
                 del tracks[at]
+            vars(track).update(track._figures())
             del self._left[0]
 
 
