@@ -16,7 +16,7 @@ import jplace
 from benchmarks.interrupted_calls import SUBJECTS
 from jplace.testing import assert_on
 from tests.conftest import GPU_CLIENT
-from tests.support import KIB, MIB, ROOT, TIMEOUT, floats, library, room_for, run
+from tests.support import KIB, MIB, ROOT, TIMEOUT, UNTRACED, floats, library, room_for, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 
@@ -208,6 +208,25 @@ def test_blocks_give_back_the_threads_state(other):
             del error
 
 
+def test_threads_that_share_a_block_each_end_their_own(other, threads):
+    guard, entered, left = jplace.place_guard(other), threading.Event(), threading.Event()
+    usual = jplace.current_place()
+
+    def second():
+        with guard:
+            entered.set()
+            assert left.wait(TIMEOUT)
+            inside = jplace.current_place()
+        return inside, jplace.current_place()
+
+    with guard:
+        seen = threads.submit(second)
+        assert entered.wait(TIMEOUT)
+    after = jplace.current_place()
+    left.set()
+    assert (after, *seen.result(TIMEOUT)) == (usual, other, usual)
+
+
 def test_an_offloaded_step_updates_a_module_whole_or_not_at_all(gpu):
     nnx = library("flax.nnx")
 
@@ -267,4 +286,5 @@ def test_an_interrupt_at_each_point_of_a_transfer(call, threads):
 
 def test_real_signals():
     flags = ["--signals=40", "--gpu"] if GPU_CLIENT else ["--signals=150"]
-    assert run("-m", "benchmarks.interrupts", *flags).stdout.count("works") == len(SUBJECTS)
+    done = run("-m", "benchmarks.interrupts", *flags, **UNTRACED)
+    assert done.stdout.count("works") == len(SUBJECTS)

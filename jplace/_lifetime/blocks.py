@@ -7,6 +7,7 @@ keeps its traceback, and with it the manager. But only the `with` statement itse
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -24,9 +25,10 @@ _ATTEMPTS = 3
 class Scope:
     """What one open block has to do at its end."""
 
-    __slots__ = ("_watches", "before_exit", "steps")
+    __slots__ = ("_watches", "before_exit", "steps", "thread")
 
     def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()  # None once it is closed.
         self.steps: list[Step] = []
         # Given the block's error. It may block or raise, and is left out by an interrupt.
         self.before_exit: Callable[[BaseException | None], object] | None = None
@@ -55,7 +57,7 @@ class Scope:
         while self.steps and not is_finalizing():  # By then JAX is gone, and so are globals.
             self.steps[-1]()
             del self.steps[-1]
-        self._watches = self.before_exit = None
+        self._watches = self.before_exit = self.thread = None
 
 
 class _Exit:
@@ -65,7 +67,7 @@ class _Exit:
         if block is None:
             return Block._exit
         token = functools.partial(Block._exit, block)
-        block._token = weakref.ref(token)
+        block._tokens[threading.get_ident()] = weakref.ref(token)
         return token
 
 
@@ -84,12 +86,11 @@ class Block(Finalized, Generic[_T]):
     def __init__(self, begin: Callable[..., _T], *args: Any) -> None:
         self._begin, self._args = begin, args
         self._scopes: list[Scope] = []
-        self._token: Callable[[], object] = _no_token
+        self._tokens: dict[int | None, Callable[[], object]] = {}  # Threads may share a block.
 
     def __enter__(self) -> _T:
         scope = Scope()
-        scope.close_with(self._token())
-        self._token = _no_token
+        scope.close_with(self._tokens.pop(scope.thread, _no_token)())
         self._when_collected = functools.partial(_close_all, self._scopes)
         try:
             self._scopes.append(scope)
@@ -101,9 +102,11 @@ class Block(Finalized, Generic[_T]):
     def _exit(
         self, _: type[BaseException] | None, error: BaseException | None, __: TracebackType | None
     ) -> None:
-        if not self._scopes:
+        if not (scopes := self._scopes.copy()):
             return
-        scope = self._scopes[-1]
+        if (scope := scopes[-1]).thread != (me := threading.get_ident()):
+            # This thread's, or else any that is open: a generator can change threads.
+            scope = max(scopes[::-1], key=lambda each: (each.thread == me, each.thread is not None))
         try:
             if scope.before_exit is not None:
                 scope.before_exit(error)
@@ -112,7 +115,12 @@ class Block(Finalized, Generic[_T]):
 
     def _close(self, scope: Scope) -> None:
         scope.close()
-        self._scopes[:] = [each for each in self._scopes if each.steps or each.before_exit]
+        for each in self._scopes.copy():
+            if each.thread is None:
+                try:  # noqa: SIM105
+                    self._scopes.remove(each)
+                except ValueError:  # Another thread was first.
+                    pass
         if not self._scopes:
             self._when_collected = int
 
