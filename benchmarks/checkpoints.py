@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import psutil
 import safetensors.flax
 import safetensors.numpy
 
 import jplace
 from benchmarks.gpt2_by_hand import seeded_weights
+from benchmarks.host_memory import anonymous_bytes, heap_bytes
 from benchmarks.pairs import (
     interleave,
     is_installed,
@@ -94,23 +94,6 @@ def compare(work: str, sides: Mapping[str, Callable[[], float]]) -> None:
     for peer, times in zip(list(sides)[1:], theirs, strict=True):
         target = 2.5 if peer == FLAX else None
         report(work, ours, peer, times, at_least=target)
-
-
-class _MallocInfo(ctypes.Structure):
-    _fields_ = [(f"field{n}", ctypes.c_size_t) for n in range(10)]
-
-
-def heap_bytes() -> int:
-    """What malloc has handed out. Pinned memory and the stand-in's cards come from elsewhere."""
-    query = ctypes.CDLL(None).mallinfo2
-    query.restype = _MallocInfo
-    info = query()
-    return int(info.field4 + info.field7)  # In mapped blocks, and in arenas.
-
-
-def anonymous_bytes() -> int:
-    memory = psutil.Process().memory_info()
-    return memory.rss - memory.shared
 
 
 def extra_bytes(name: str, path: str) -> int:

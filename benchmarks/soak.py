@@ -23,10 +23,11 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 
 import jplace
+from benchmarks.host_memory import anonymous_bytes, heap_bytes
 from benchmarks.interrupts import interrupt, join, quiet_about_dropped_interrupts
+from tests.cuda_standin import controls
 
 THREADS, LAYERS, LAYER_SIZE = 8, 12, 100_000
 BUDGET = 5 * 4 * LAYER_SIZE
@@ -34,6 +35,7 @@ SIZES = (1, 256, 100_000, 300_000)
 MOST_GROWTH = 64 << 20
 POOL = 128 << 20
 WIDTH = 256
+UPLOADS, CALLBACK = 5000, "host callback"
 JOBS = "transfers contexts pipeline counting storing offloading prefetching reports".split()  # noqa: SIM905
 increment = jax.jit(lambda x: x + 1)
 
@@ -226,9 +228,7 @@ def footprint() -> tuple[dict[str, int], int]:
         "live arrays": len({id(a) for backend in (None, "cpu") for a in jax.live_arrays(backend)}),
         "cached bytes": jplace.empty_cache(),
     }
-    memory = psutil.Process().memory_info()
-    # Without the pages of libraries: the kernel drops those at will, which could hide a leak.
-    return exact, memory.rss - getattr(memory, "shared", 0)
+    return exact, anonymous_bytes()
 
 
 def touch_xlas_pools() -> None:
@@ -239,6 +239,22 @@ def touch_xlas_pools() -> None:
         if place.type is not jplace.AllocationType.CPU:
             count = (POOL >> 20) - 4 if place.memory_kind == "device" else 30
             jax.block_until_ready(jax.device_put([mib] * count, place.sharding))
+
+
+def xlas_leak_per_callback() -> float:
+    """What plain JAX keeps for each host callback, which ends every upload and every program."""
+    source, device = np.ones(256, np.float32), jax.devices("gpu")[0]
+
+    def heap_after_uploads() -> int:
+        for _ in range(UPLOADS):
+            jax.device_put(source, device).block_until_ready()
+        gc.collect()
+        return heap_bytes()
+
+    before = heap_after_uploads()
+    with controls.counting() as counts:
+        grown = heap_after_uploads() - before
+    return max(grown, 0) / counts[CALLBACK].calls
 
 
 def main() -> None:
@@ -267,11 +283,18 @@ def main() -> None:
     model = offloaded_model()
     run(3, options.seed + 1, *model)
     before, resident = footprint()
-    tally = run(options.seconds, options.seed, *model)
+    is_counted = options.gpu and controls.ACTIVE  # Only the stand-in counts the driver's calls.
+    with controls.counting() if is_counted else contextlib.nullcontext() as counts:
+        tally = run(options.seconds, options.seed, *model)
     after, resident_after = footprint()
     growth = resident_after - resident
     print(dict(tally), f"before: {before}", f"after:  {after}", sep="\n")
     print(f"resident memory grew by {growth / 2**20:.1f} MiB")
+    if is_counted:
+        calls, each = counts[CALLBACK].calls, xlas_leak_per_callback()
+        growth -= round(calls * each)
+        print(f"XLA itself keeps {each:.0f} bytes for each of {calls:,} host callbacks")
+        print(f"that leaves {growth / 2**20:.1f} MiB")
     if after != before or growth > MOST_GROWTH:
         raise SystemExit("Something leaked.")
     print("No wrong value, hang or leak.")
