@@ -39,8 +39,9 @@ def test_a_usage_error_keeps_its_code_without_a_stderr(capsys):
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
-def test_a_full_disk_is_reported(capsys):
-    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+@pytest.mark.parametrize("buffering", [1, -1], ids=["at a print", "at the last flush"])
+def test_a_full_disk_is_reported(buffering, capsys):
+    with open("/dev/full", "w", buffering=buffering) as full, contextlib.redirect_stdout(full):
         assert main(["--version"]) == 1
     assert "could not be written: No space left" in capsys.readouterr().err
 

@@ -71,7 +71,7 @@ def test_a_file_stands_where_its_flag_does(tmp_path, capsys):
         ((PLAIN + "# café").encode("latin-1"), "line 3 is not UTF-8"),
         (b"\n--engine_typ=naive", "f, line 2: '--engine_typ' is not a flag. Did you mean"),
         (b"--engine_type=naive\ntrain.py", "line 2: '--train.py' is not a flag"),
-        (b"--\n--engine_type=naive", "line 1: '--' is not a flag"),
+        (b"--\n--engine_type=naive", "line 1: '--' is not a flag. See"),
         (b"[settings]\nengine_type=naive", "line 1: '--[settings]' is not a flag"),
         (b"--allow_tf32_cudnn\nfalse", "line 2: '--false' is not a flag"),
         (b"--engine_type=naive pooled", "line 1: engine_type='naive pooled' is not an engine"),

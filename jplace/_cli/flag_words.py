@@ -48,7 +48,7 @@ def checked(values: Any, given: list[Given]) -> list[str]:
 def _spelled(values: Any, flag: Given) -> str:
     name, value, where = flag
     if not _is_known(values, name):
-        close = suggestion(f"--{name}", (f"--{each}" for each in values))
+        close = suggestion(f"--{name}", (f"--{each}" for each in values)) if name else ""
         raise UsageError(f"{where}{'--' + name!r} is not a flag.{close} See jplace --help.")
     if value is None:
         return f"--{name}"

@@ -38,13 +38,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         if command != "run" or values.help or values.version:
             return output.finish(_print_only(command, values))
         start = run.prepare(program, values.place)
-    except BrokenPipeError:
-        return output.finish(output.CLOSED_PIPE)
     except (UsageError, flags.Error, PlaceError, SettingsError) as error:
         return output.finish(usage.report(error))
     except JplaceError as error:
         output.tell(error)
         return output.finish(1)
+    except OSError as error:
+        if error.errno not in output.WRITE_ERRORS:
+            raise
+        return output.finish(1, error)
     return run.main(start, report=values.report)  # The program's own errors are not ours to tidy.
 
 

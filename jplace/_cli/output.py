@@ -1,11 +1,13 @@
 """Writing to a stdout or stderr that nobody may be reading."""
 
 import contextlib
+import errno
 import os
 import sys
 from typing import TextIO
 
 CLOSED_PIPE = 141  # What a shell gives for a command that SIGPIPE has ended.
+WRITE_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def tell(text: object, *, before: str = "") -> None:
@@ -17,9 +19,9 @@ def tell(text: object, *, before: str = "") -> None:
             discard(sys.stderr)
 
 
-def finish(code: int) -> int:
+def finish(code: int, failed_write: OSError | None = None) -> int:
     """Flushes now, since at exit Python would report a failure itself. Returns the exit code."""
-    if isinstance(error := _flush(sys.stdout), BrokenPipeError):
+    if isinstance(error := _flush(sys.stdout) or failed_write, BrokenPipeError):
         code = CLOSED_PIPE
     elif error is not None:
         tell(f"The output could not be written: {error.strerror}. Send it elsewhere.")
