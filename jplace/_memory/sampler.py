@@ -11,9 +11,8 @@ from jplace._memory.stats import MemoryStats, observe
 _INTERVAL_S = 0.01
 _FREEING_S = 0.02
 _SHARE = 0.01  # Of the elapsed time: counting live arrays holds the GIL.
-_ALLOWANCE_S = (
-    0.01  # What may be spent at once, so that a short block is sampled at every transfer.
-)
+# What may be spent at once, so that a short block is sampled at every transfer.
+_ALLOWANCE_S = 0.01
 
 
 class Sampler:

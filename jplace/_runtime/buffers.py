@@ -62,13 +62,15 @@ def _shards(client: Any, found: dict[Memory, Buffers]) -> Iterator[_Shard]:
     homes: dict[Any, list[Buffers]] = {}  # By sharding, which many arrays share.
     seen: set[int] = set()  # JAX lists an array's shards too, once anyone has looked at them.
     shards_of = _SHARD_LISTING.found or _public_shards
+    last, where = None, list[Buffers]()
     for array in reversed(jax.live_arrays(client)):  # The newest come first.
         if id(array) in seen:
             continue
         try:
-            sharding = array.sharding
-            if (where := homes.get(sharding)) is None:
-                where = homes[sharding] = _homes(sharding, found)
+            if (sharding := array.sharding) is not last:  # Its hash is slow.
+                if (known := homes.get(sharding)) is None:
+                    known = homes[sharding] = _homes(sharding, found)
+                last, where = sharding, known
             for shard in shards_of(array) if where else ():
                 seen.add(id(shard))
                 if len(where) == 1:
