@@ -345,8 +345,9 @@ def test_a_timeout_says_what_waits_on_what(threaded):
 
 
 @pytest.mark.parametrize("use", ["reads", "writes"])
-def test_memory_stays_flat(engine, use):
+def test_memory_stays_flat(engine, kind, use):
     uses = {use: [engine.new_variable()]}
+    pushes = 4000 if kind == "naive" else 20_000  # It is slow, and has no queue to add noise.
 
     def allocated_after(count):
         for _ in range(count):
@@ -357,7 +358,7 @@ def test_memory_stays_flat(engine, use):
     tracemalloc.start()
     try:
         before = allocated_after(2000)
-        assert allocated_after(20_000) - before < 20_000 * 8  # Less than a pointer each.
+        assert allocated_after(pushes) - before < pushes * 8  # Less than a pointer each.
     finally:
         tracemalloc.stop()
 
