@@ -1,6 +1,7 @@
 """`put` beside `jax.device_put` to the same sharding, on the CPU backend."""
 
 import functools
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -61,6 +62,7 @@ def main() -> None:
     small, large = data(1024), data(16 << 20)
     tree = small_leaves()
     peer(data(1))  # Neither side pays for starting the backend.
+    gc.collect()  # Nor for the full collection that the imports have made due.
 
     for name, value in (("4 KiB", small), ("500 leaves", tree), ("64 MiB", large)):
         first = [seconds_of(functools.partial(call, value)) for call in (ours, peer)]
