@@ -4,6 +4,10 @@ from jplace._memory.bfc import Pool
 from jplace._runtime import host, startup
 from jplace._sizes import GIB
 
+# XLA's GPU client keeps an event and 800 bytes for each copy from an array, until the array dies.
+# So a pinned array of jplace's is replaced by a new one after this many.
+MOST_SENDS = 256
+
 
 def array_budget() -> int:
     """For the arrays that jplace pins by choice. Doubled, that is half of the host."""

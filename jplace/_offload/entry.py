@@ -4,10 +4,11 @@ import contextlib
 from collections.abc import Hashable
 from typing import Any
 
-from jplace._errors import OutOfMemoryError, TransferError
+from jplace._errors import OutOfMemoryError, PlaceError, TransferError
 from jplace._memory import origins
+from jplace._memory.pinned import MOST_SENDS
 from jplace._offload.order import History
-from jplace._place.place import CPUPlace, Place
+from jplace._place.place import CPUPlace, GPUPinnedPlace, Place
 from jplace._runtime import frames
 from jplace._transfer.destination import place_destination
 from jplace._transfer.leaves import is_read_only_map
@@ -16,13 +17,14 @@ from jplace._transfer.sources import Owner, check_tree, of_array
 
 
 class Entry:
-    """One value of the store. Once kept it never changes: an assignment makes a new entry."""
+    """One value of the store, which never changes: an assignment makes a new entry."""
 
     def __init__(self, name: Hashable, value: Any) -> None:
         self.name = name
         self.history = History()
         self.pinned = False
         self.forgotten = False  # Replaced or removed, though a lease may still use it.
+        self._sends = 0  # From the pinned copy.
         self._request = frames.current_stack()
         tree = check_tree(value)
         mapped = [source for source in tree.owned_by(Owner.CALLER) if is_read_only_map(source.data)]
@@ -53,6 +55,15 @@ class Entry:
         self._tree = tree.replacing(of_array(position, leaves[position]) for position in positions)
         origins.credit(leaves, self._request)
 
+    def _renew(self, pinned: Place) -> None:
+        """Moves to new pinned arrays; through pageable memory, if there is no room for both."""
+        with contextlib.suppress(OutOfMemoryError):
+            self._copy_to(pinned, (Owner.JAX,), has_fallback=True)
+            return
+        with contextlib.suppress(OutOfMemoryError, PlaceError):  # Either copy serves as well.
+            self._copy_to(CPUPlace(), (Owner.JAX,), has_fallback=True)
+            self._copy_to(pinned, (Owner.JAX,), has_fallback=True)
+
     def host_tree(self) -> Any:
         return self._tree.unflatten()
 
@@ -63,7 +74,13 @@ class Entry:
                 f"The host copy of {self.name!r} has been deleted or donated: store[name] is the "
                 "store's own copy. Assign the entry again, and donate only what resident() gives."
             )
-        plan = plan_transfer(self._tree, place_destination(place), force_copy=True)
+        to = place_destination(place)
+        if self.pinned and to.is_cuda:
+            if self._sends >= MOST_SENDS:
+                self._renew(GPUPinnedPlace(place.device_id))
+                self._sends = 0
+            self._sends += 1
+        plan = plan_transfer(self._tree, to, force_copy=True)
         leaves = execute(plan, wait=wait, has_fallback=has_fallback)
         origins.credit(leaves, self._request)
         return leaves

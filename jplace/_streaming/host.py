@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jplace._lifetime.atomic import on_death
+from jplace._memory.pinned import MOST_SENDS
 from jplace._runtime import devices
 from jplace._streaming import boxes
 from jplace._streaming.graph import Reshape, Slice
@@ -23,17 +24,27 @@ Path = tuple[Slice | Reshape, ...]
 class Copies:
     """The copies of one host array's pieces, by path."""
 
-    __slots__ = ("may_pin", "on_device", "original", "pinned")
+    __slots__ = ("may_pin", "on_device", "original", "pinned", "sends")
 
     def __init__(self) -> None:
         self.on_device: dict[Path, jax.Array] = {}
         self.pinned: dict[Path, jax.Array] = {}
+        self.sends: dict[Path, int] = {}  # From each pinned copy.
         self.may_pin = False
         self.original: weakref.ref[Any] | None = None  # Only for an array that cannot change.
 
     def clear(self) -> None:
         self.on_device.clear()
         self.pinned.clear()
+
+    def expires(self, path: Path) -> bool:
+        """Counts a send from the pinned copy, or drops that if it has had its share."""
+        if path not in self.pinned:
+            return False
+        sends = self.sends[path] = (self.sends.get(path, 0) + 1) % MOST_SENDS
+        if not sends:
+            self.pinned.pop(path, None)
+        return not sends
 
 
 class Memo:

@@ -34,8 +34,10 @@ class Mover:
         """Returns once the copies are queued. The arrays must not change before they land."""
         if not arrays:
             return []
-        if self._pinned is not None and pins and self.may_pin_weights:
-            self._pin([(value, array) for value, array in arrays if array.copies.may_pin])
+        if self._pinned is not None:
+            self._pin([(v, x) for v, x in arrays if x.copies.expires(x.path)])
+            if pins and self.may_pin_weights:
+                self._pin([(value, array) for value, array in arrays if array.copies.may_pin])
         self._has_queued = True
         return _send([_source(n, *pair) for n, pair in enumerate(arrays)], self._to)
 

@@ -62,7 +62,7 @@ CUresult cuStreamAddCallback(CUstream s, CUstreamCallback function, void* data, 
 CUresult cuStreamWriteValue64(CUstream s, CUdeviceptr to, cuuint64_t value, unsigned) {
   return real(s)->push([=] { __atomic_store_n((cuuint64_t*)to, value, __ATOMIC_RELEASE); }), OK;
 }
-CUresult cuEventCreate(CUevent* out, unsigned) { return *out = new CUevent_st, OK; }
+CUresult cuEventCreate(CUevent* out, unsigned) { return count("event"), *out = new CUevent_st, OK; }
 CUresult cuEventDestroy(CUevent event) { return delete event, OK; }
 CUresult cuEventRecord(CUevent event, CUstream s) {
   auto marker = real(s)->mark();
