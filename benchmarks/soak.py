@@ -25,9 +25,8 @@ import jax
 import numpy as np
 
 import jplace
-from benchmarks.host_memory import anonymous_bytes, heap_bytes
+from benchmarks.host_memory import anonymous_bytes
 from benchmarks.interrupts import interrupt, join, quiet_about_dropped_interrupts
-from tests.cuda_standin import controls
 
 THREADS, LAYERS, LAYER_SIZE = 8, 12, 100_000
 BUDGET = 5 * 4 * LAYER_SIZE
@@ -35,7 +34,6 @@ SIZES = (1, 256, 100_000, 300_000)
 MOST_GROWTH = 64 << 20
 POOL = 128 << 20
 WIDTH = 256
-UPLOADS, CALLBACK = 5000, "host callback"
 JOBS = "transfers contexts pipeline counting storing offloading prefetching reports".split()  # noqa: SIM905
 increment = jax.jit(lambda x: x + 1)
 
@@ -241,22 +239,6 @@ def touch_xlas_pools() -> None:
             jax.block_until_ready(jax.device_put([mib] * count, place.sharding))
 
 
-def xlas_leak_per_callback() -> float:
-    """What plain JAX keeps for each host callback, which ends every upload and every program."""
-    source, device = np.ones(256, np.float32), jax.devices("gpu")[0]
-
-    def heap_after_uploads() -> int:
-        for _ in range(UPLOADS):
-            jax.device_put(source, device).block_until_ready()
-        gc.collect()
-        return heap_bytes()
-
-    before = heap_after_uploads()
-    with controls.counting() as counts:
-        grown = heap_after_uploads() - before
-    return max(grown, 0) / counts[CALLBACK].calls
-
-
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.soak", description="Soaks jplace.")
     parser.add_argument("--seconds", type=float, default=60)
@@ -283,18 +265,11 @@ def main() -> None:
     model = offloaded_model()
     run(3, options.seed + 1, *model)
     before, resident = footprint()
-    is_counted = options.gpu and controls.ACTIVE  # Only the stand-in counts the driver's calls.
-    with controls.counting() if is_counted else contextlib.nullcontext() as counts:
-        tally = run(options.seconds, options.seed, *model)
+    tally = run(options.seconds, options.seed, *model)
     after, resident_after = footprint()
     growth = resident_after - resident
     print(dict(tally), f"before: {before}", f"after:  {after}", sep="\n")
     print(f"resident memory grew by {growth / 2**20:.1f} MiB")
-    if is_counted:
-        calls, each = counts[CALLBACK].calls, xlas_leak_per_callback()
-        growth -= round(calls * each)
-        print(f"XLA itself keeps {each:.0f} bytes for each of {calls:,} host callbacks")
-        print(f"that leaves {growth / 2**20:.1f} MiB")
     if after != before or growth > MOST_GROWTH:
         raise SystemExit("Something leaked.")
     print("No wrong value, hang or leak.")
