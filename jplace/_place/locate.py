@@ -42,7 +42,9 @@ def locate(leaf: Any) -> Place | str | None:
         if others:
             return f"sharded over {len(others) + 1} devices: see its .sharding"
         return place_of_memory(device, leaf.sharding.memory_kind)
-    if isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, str | bytes):
+    if isinstance(leaf, str | bytes):  # NumPy's too, which have DLPack's methods.
+        return None
+    if isinstance(leaf, np.ndarray | np.generic):
         return CPUPlace()
     if hasattr(type(leaf), "__dlpack_device__"):
         kind, index = leaf.__dlpack_device__()

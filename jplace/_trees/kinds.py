@@ -35,7 +35,9 @@ def kind_of_type(cls: type) -> Kind:
         return Kind.TRACER
     if issubclass(cls, jax.Array):
         return Kind.JAX
-    if cls in PYTHON_NUMBERS or (issubclass(cls, np.generic) and not issubclass(cls, str | bytes)):
+    if issubclass(cls, str | bytes):
+        return Kind.OTHER  # NumPy's too, which are scalars and have DLPack's methods.
+    if cls in PYTHON_NUMBERS or issubclass(cls, np.generic):
         return Kind.SCALAR
     if issubclass(cls, int | float | complex) and cls.__module__.startswith("jax."):
         return Kind.SCALAR  # A Python number that has been through a transformation.
