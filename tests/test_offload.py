@@ -528,6 +528,23 @@ def test_a_lower_budget_waits_for_a_load_ahead(threads, transfers):
             assert store.budget == store.stats().resident_bytes == KIB
 
 
+@pytest.mark.parametrize(("names", "dropped"), [((), 2 * KIB), (("b",), KIB)])
+def test_evict_drops_what_an_ended_stream_is_still_loading(threads, transfers, names, dropped):
+    with OffloadStore("cpu:1", 2 * KIB) as store:
+        store.update(a=floats(KIB), b=floats(KIB))
+        use(store, "a")
+        transfers.before = gate = Gate()
+        for _ in store.stream():
+            gate.wait_until_entered()
+            break
+        evicting = threads.submit(store.evict, *names)
+        with contextlib.suppress(TimeoutError):
+            evicting.result(0.05)
+        gate.open()
+        assert evicting.result(TIMEOUT) == dropped
+        assert store.stats().resident_bytes == 2 * KIB - dropped
+
+
 def test_the_lease_of_a_thread_that_has_gone_is_reported(make, threads):
     store = make(2, 1)
     holder = threading.Thread(target=(block := store.resident(0)).__enter__)

@@ -137,7 +137,7 @@ class OffloadStore(MutableMapping[Hashable, Any]):
         """Drops idle entries from the device, to make room for something else.
 
         The host copies stay, and load again on their next lease. Leased entries are left alone.
-        Blocks until the work that was queued on the dropped arrays has ended.
+        Blocks until a stream's load ahead, and the work queued on the dropped arrays, have ended.
 
         Args:
           names: the entries to drop; all, with none. An unknown one raises `KeyError`.
@@ -150,6 +150,7 @@ class OffloadStore(MutableMapping[Hashable, Any]):
             raise ArgumentError(f"evict takes names, got {names!r:.80}. Write evict(*names).")
         with self._lock:
             entries = [self._entry(name) for name in names]
+        self._ahead.synchronize()  # A load ahead may outlast its stream, and holds its entry.
         return self._residency.evict(entries if names else None)
 
     def __len__(self) -> int:
