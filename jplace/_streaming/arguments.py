@@ -73,6 +73,8 @@ class Arguments:
     def _static(self, position: int, leaf: Any) -> object:
         if isinstance(leaf, float | complex):
             return repr(leaf)  # 0.0 equals -0.0, and NaN nothing.
+        if isinstance(leaf, np.datetime64 | np.timedelta64):
+            return leaf.dtype, leaf.tobytes()  # A minute equals 60 seconds, and NaT nothing.
         try:
             hash(leaf)
         except TypeError:

@@ -164,7 +164,7 @@ def _type_of(weight: Any) -> ArrayType:
 
 def _is_traced(leaf: Any) -> bool:
     """float0, the gradient of an integer, has no data."""
-    is_typed_scalar = kind_of(leaf) is Kind.SCALAR and type(leaf).__module__ != "builtins"
+    is_typed_scalar = kind_of(leaf) is Kind.SCALAR and type(leaf).__module__.startswith("jax.")
     return (is_array(leaf) or is_typed_scalar) and leaf.dtype != jax.dtypes.float0
 
 

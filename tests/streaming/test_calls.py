@@ -189,6 +189,29 @@ def test_leaves_that_are_not_arrays_are_static_and_plans_are_cached_by_shape():
     assert traces == [X.shape, X.shape, X[:1].shape]
 
 
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        [(np.timedelta64, 1, "m"), (np.timedelta64, 60, "s"), (np.timedelta64, "NaT", "s")],
+        [(np.datetime64, 1, "D"), (np.datetime64, 24, "h"), (np.datetime64, "NaT", "D")],
+    ],
+    ids=["timedelta", "datetime"],
+)
+def test_numpy_dates_are_static_with_their_units_and_come_back(spellings):
+    traces = []
+
+    def shifted(x, date):
+        traces.append(date)
+        return x + (0 if np.isnat(date) else int(date.astype(np.int64))), date
+
+    offloaded = jplace.offload(shifted, budget=MIB)
+    for cls, count, unit in spellings * 2:
+        found, date = offloaded(X, cls(count, unit))
+        assert_close(found, X + (0 if count == "NaT" else count))
+        assert repr(date) == repr(cls(count, unit))
+    assert len(traces) == len(spellings)
+
+
 def test_the_cache_of_plans_is_bounded():
     class Static:
         pass
