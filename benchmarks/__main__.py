@@ -20,7 +20,7 @@ import psutil
 
 from benchmarks import tables
 from benchmarks.sections import SECTIONS, Backend
-from tests.cuda_standin import controls
+from tools.cuda_standin import controls
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
@@ -74,7 +74,7 @@ def why_no_standin() -> str | None:
         return "the stand-in needs Linux on x86-64"
     if shutil.which("g++") is None:
         return "the stand-in needs g++, which is not installed"
-    done = python("tests.cuda_standin", "-c", "", stderr=subprocess.STDOUT)
+    done = python("tools.cuda_standin", "-c", "", stderr=subprocess.STDOUT)
     last_words = done.stdout.strip().rpartition("\n")[2]
     return f"the stand-in did not build: {last_words}" if done.returncode else None
 
@@ -97,7 +97,7 @@ def measure(name: str, gpu: str | None, quick: bool) -> tuple[list[tables.Row], 
     section = SECTIONS[name]
     command = [f"benchmarks.{section.module}", "--json", *(["--quick"] if quick else [])]
     if section.backend is Backend.STANDIN:
-        runner = [] if controls.ACTIVE else ["tests.cuda_standin", "-m"]
+        runner = [] if controls.ACTIVE else ["tools.cuda_standin", "-m"]
         done = python(*runner, *command, "--gpu", environment=dict(section.environment))
     else:
         done = python(*command, *(["--gpu"] if gpu else []))

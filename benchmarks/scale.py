@@ -10,9 +10,9 @@ import numpy as np
 import psutil
 
 import jplace
-from benchmarks.engine import nothing
+from benchmarks.executors.engine import nothing
 from benchmarks.pairs import interleave, report, report_size
-from benchmarks.transfers import data
+from benchmarks.transfer.put import data
 
 
 def compare(

@@ -23,25 +23,25 @@ class Section(NamedTuple):
 
 
 SECTIONS = {
-    "streaming": Section("streaming", Backend.ANY_GPU),
+    "streaming": Section("offload.gpt2_steps", Backend.ANY_GPU),
     "accelerate": Section(
-        "gpt2_accelerate", Backend.CPU_OR_GPU, ("torch", "accelerate"), framework="torch"
+        "offload.gpt2_accelerate", Backend.CPU_OR_GPU, ("torch", "accelerate"), framework="torch"
     ),
-    "streaming-standin": Section("streaming_standin", Backend.STANDIN),
-    "transfers": Section("transfers", Backend.CPU),
-    "transfers-standin": Section("transfers_standin", Backend.STANDIN),
-    "checkpoints": Section("checkpoints", Backend.ANY_GPU),
-    "checkpoints-standin": Section("checkpoints", Backend.STANDIN),
+    "streaming-standin": Section("offload.standin", Backend.STANDIN),
+    "transfers": Section("transfer.put", Backend.CPU),
+    "transfers-standin": Section("transfer.standin", Backend.STANDIN),
+    "checkpoints": Section("transfer.checkpoints", Backend.ANY_GPU),
+    "checkpoints-standin": Section("transfer.checkpoints", Backend.STANDIN),
     "store": Section("store", Backend.ANY_GPU),
-    "prefetch": Section("prefetch", Backend.ANY_GPU),
-    "overlap-standin": Section("overlap_standin", Backend.STANDIN),
-    "engine": Section("engine", Backend.CPU),
-    "memory": Section("memory", Backend.ANY_GPU),
-    "holders": Section("holders", Backend.ANY_GPU, ("optax",)),
+    "prefetch": Section("executors.prefetch", Backend.ANY_GPU),
+    "overlap-standin": Section("executors.overlap_standin", Backend.STANDIN),
+    "engine": Section("executors.engine", Backend.CPU),
+    "memory": Section("diagnose.reports", Backend.ANY_GPU),
+    "holders": Section("diagnose.holders", Backend.ANY_GPU, ("optax",)),
     "holders-standin": Section(
-        "holders", Backend.STANDIN, ("optax",), (("STANDIN_GPUS", "16384"),)
+        "diagnose.holders", Backend.STANDIN, ("optax",), (("STANDIN_GPUS", "16384"),)
     ),
     "scale": Section("scale", Backend.VIRTUAL),
     "growth": Section("growth", Backend.VIRTUAL),
-    "bus": Section("bus", Backend.ANY_GPU),
+    "bus": Section("transfer.bus", Backend.ANY_GPU),
 }

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 
 import jplace
-from benchmarks import gpt2_by_hand
 from benchmarks.pairs import interleave, report, use_gpu
-from benchmarks.transfers import data
+from benchmarks.peers import gpt2_by_hand
+from benchmarks.transfer.put import data
 from examples import gpt2
 
 

@@ -3,28 +3,7 @@
 Importing it starts no backend and no thread.
 """
 
-from jplace._checkpoints import open_safetensors
-from jplace._context.contexts import (
-    CPUContext,
-    CustomContext,
-    DeviceContext,
-    GPUContext,
-    TPUContext,
-    XPUContext,
-)
-from jplace._context.copy_async import copy_async
-from jplace._context.pool import DeviceContextPool
-from jplace._context.prefetch import prefetch
-from jplace._context.stream import Stream
-from jplace._engine.engine import Engine
-from jplace._engine.kinds import (
-    NaiveEngine,
-    ThreadedEnginePerDevice,
-    ThreadedEnginePooled,
-    create_engine,
-)
-from jplace._engine.variables import FnProperty, Operator, Var
-from jplace._errors import (
+from jplace._base.errors import (
     EngineError,
     FallbackWarning,
     JplaceError,
@@ -33,8 +12,33 @@ from jplace._errors import (
     SettingsError,
     TransferError,
 )
+from jplace._diagnose.oom.detection import is_out_of_memory
+from jplace._diagnose.oom.note import explain_oom
+from jplace._diagnose.programs.batch_size import find_batch_size
+from jplace._diagnose.programs.estimate import estimate_memory
+from jplace._diagnose.reports.report import MemoryReport, gather_memory_reports, memory_report
+from jplace._diagnose.reports.tracking import track_memory
+from jplace._executors.contexts import (
+    CPUContext,
+    CustomContext,
+    DeviceContext,
+    GPUContext,
+    TPUContext,
+    XPUContext,
+)
+from jplace._executors.copy_async import copy_async
+from jplace._executors.engine.engine import Engine
+from jplace._executors.engine.variables import FnProperty, Operator, Var
+from jplace._executors.engine.variants import (
+    NaiveEngine,
+    ThreadedEnginePerDevice,
+    ThreadedEnginePooled,
+    create_engine,
+)
+from jplace._executors.pool import DeviceContextPool
+from jplace._executors.prefetch import prefetch
+from jplace._executors.stream import Stream
 from jplace._memory.ledger import memory_limit
-from jplace._memory.report import MemoryReport, gather_memory_reports, memory_report
 from jplace._memory.stats import (
     MemoryStats,
     auto_place,
@@ -44,10 +48,7 @@ from jplace._memory.stats import (
     memory_usage,
     min_chunk_size,
 )
-from jplace._memory.tracking import track_memory
-from jplace._offload.store import OffloadStore
-from jplace._oom.detection import is_out_of_memory
-from jplace._oom.note import explain_oom
+from jplace._offload.function import offload
 from jplace._place.current import (
     current_place,
     device_count,
@@ -67,8 +68,6 @@ from jplace._place.place import (
     XPUPlace,
 )
 from jplace._place.spelling import AllocationType
-from jplace._programs.batch_size import find_batch_size
-from jplace._programs.estimate import estimate_memory
 from jplace._settings.state import apply_variables as _apply_variables
 from jplace._settings.state import configure, settings
 from jplace._settings.tf32 import (
@@ -79,10 +78,11 @@ from jplace._settings.tf32 import (
     set_allow_tf32_cublas,
     set_allow_tf32_cudnn,
 )
-from jplace._streaming.function import offload
 from jplace._transfer.calls import copy, place_outputs, put, to_numpy
+from jplace._transfer.checkpoints import open_safetensors
 from jplace._transfer.preferred import MemoryType, PreferredMemory
 from jplace._transfer.staging import empty_cache
+from jplace._weights.store import OffloadStore
 
 __version__ = "0.1.0"
 

@@ -9,21 +9,21 @@ from typing import Any
 
 import jax
 
-from jplace._memory import render
-from jplace._memory.records import MemoryHolder
-from jplace._memory.report import survey
+from jplace._backend.jax import thread_state
+from jplace._base.sizes import format_bytes
+from jplace._base.trees.flatten import flatten, paths_of
+from jplace._base.trees.kinds import Kind, kind_of
+from jplace._diagnose.reports import render
+from jplace._diagnose.reports.records import MemoryHolder
+from jplace._diagnose.reports.report import survey
 from jplace._place import locate
 from jplace._place.current import as_place
 from jplace._place.place import Place, PlaceLike
-from jplace._runtime import thread_state
-from jplace._sizes import format_bytes
 from jplace._transfer import targets
 from jplace._transfer.destination import Destination
 from jplace._transfer.preferred import MemoryType, PreferredMemory
 from jplace._transfer.sources import SourceTree
 from jplace._transfer.targets import Relative, TargetLike
-from jplace._trees.flatten import flatten, paths_of
-from jplace._trees.kinds import Kind, kind_of
 
 __all__ = ["assert_no_leak", "assert_on"]
 

@@ -10,11 +10,11 @@ import hypothesis
 import pytest
 
 import jplace
-from benchmarks.interrupts import join
 from jplace._cli.demo import has_gpu
 from jplace._transfer import plan
-from tests.cuda_standin import controls
 from tests.support import KINDS
+from tools.cuda_standin import controls
+from tools.interrupts import join
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import jplace
-from jplace._runtime.fast_paths import DISABLE, are_disabled
+from jplace._backend.jax.fast_paths import DISABLE, are_disabled
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 60

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jplace
-from tests.cuda_standin import controls
 from tests.support import ROOT, UNTRACED, library, run, script
+from tools.cuda_standin import controls
 
 
 def example(name, *args, **options):
@@ -56,7 +56,7 @@ def test_place_model(fraction, place):
 def test_place_model_on_xlas_gpu_client(limit_mib, place, up_mib, down_mib):
     done = script(
         f"""
-        from tests.cuda_standin.controls import copies, counting
+        from tools.cuda_standin.controls import copies, counting
         from examples import place_model
         with counting() as counts, pytest.raises(SystemExit, check=lambda exit: not exit.code):
             place_model.app.run(place_model.main)
@@ -212,5 +212,5 @@ def test_the_settings_page_lists_every_setting():
 
 
 def test_a_short_soak():
-    done = run("-m", "benchmarks.soak", "--seconds=8", **UNTRACED)
+    done = run("-m", "tools.soak", "--seconds=8", **UNTRACED)
     assert "No wrong value, hang or leak" in done.stdout

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jplace._memory import render
-from jplace._memory.report import FORMAT_VERSION
+from jplace._backend import devices
+from jplace._base.sizes import KIB, MIB, format_bytes
+from jplace._diagnose.reports import render
+from jplace._diagnose.reports.report import FORMAT_VERSION
 from jplace._memory.stats import auto_place, memory_stats, memory_usage, room
 from jplace._place.current import places
 from jplace._place.place import CPUPlace, Place
-from jplace._runtime import devices
-from jplace._sizes import KIB, MIB, format_bytes
 from jplace._transfer.calls import copy, put, to_numpy
 
 _SMALL, _LARGE = 4 * KIB, 64 * MIB

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jplace
+from jplace._backend import diagnosis
+from jplace._base.sizes import format_bytes
 from jplace._memory.ledger import describe
-from jplace._runtime import diagnosis
-from jplace._sizes import format_bytes
 
 
 def main() -> int:

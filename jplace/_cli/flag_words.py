@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from jplace._base.errors import SettingsError, suggestion
 from jplace._cli.usage import UsageError
-from jplace._errors import SettingsError, suggestion
 
 _FILE, _ALLOW_UNKNOWN = "flagfile", "undefok"  # absl's own two, which are not among its flags.
 _COMMENT = re.compile(r"(^|\s)(#|//).*")

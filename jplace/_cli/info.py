@@ -7,13 +7,15 @@ from typing import Any
 import jax
 
 from jplace import __version__
-from jplace._errors import PlaceError
-from jplace._memory import processes, render
-from jplace._memory.report import FORMAT_VERSION, memory_report
+from jplace._backend import devices, diagnosis, misread, startup
+from jplace._backend.cuda import nvml, visibility
+from jplace._backend.jax import fast_paths
+from jplace._base.errors import PlaceError
+from jplace._base.sizes import format_bytes
+from jplace._diagnose.reports import processes, render
+from jplace._diagnose.reports.report import FORMAT_VERSION, memory_report
 from jplace._place.current import device_count
-from jplace._runtime import devices, diagnosis, fast_paths, misread, nvml, startup, visibility
 from jplace._settings.state import settings
-from jplace._sizes import format_bytes
 
 _SIZES = ("gpu_memory_limit", "pinned_memory_limit", "virtual_gpu_memory")
 

@@ -8,9 +8,9 @@ from typing import Any
 from absl import flags
 
 from jplace import __version__
+from jplace._base.errors import JplaceError, PlaceError, SettingsError, suggestion
 from jplace._cli import bench, demo, flag_words, info, output, run, usage
 from jplace._cli.usage import UsageError
-from jplace._errors import JplaceError, PlaceError, SettingsError, suggestion
 from jplace._settings.absl_flags import SettingFlags
 from jplace._settings.table import TABLE
 

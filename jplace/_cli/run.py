@@ -10,15 +10,15 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader, SourcelessFileLoader
 from typing import Any
 
-from jplace._cli import first_import, output, usage
+from jplace._backend.jax import backends
+from jplace._cli import first_import, output, script_variables, usage
 from jplace._cli.usage import UsageError
+from jplace._diagnose.oom import note
+from jplace._diagnose.reports.report import memory_report
+from jplace._diagnose.reports.sampler import Sampler
 from jplace._memory import ledger
-from jplace._memory.report import memory_report
-from jplace._memory.sampler import Sampler
 from jplace._memory.stats import auto_place
-from jplace._oom import note
 from jplace._place.current import places, set_place
-from jplace._runtime import backends, script_variables
 from jplace._settings.state import reread_variables
 
 

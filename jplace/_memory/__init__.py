@@ -1,1 +1,1 @@
-"""Statistics, limits, reports, tracking and out-of-memory help."""
+"""The ledger, reservations, models of XLA's pools, and statistics."""

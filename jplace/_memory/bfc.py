@@ -7,7 +7,7 @@ arrays hold, and refuse an array, after ten seconds, while it is half empty.
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jplace._sizes import MIB
+from jplace._base.sizes import MIB
 
 FIRST_REGION = 2 * MIB
 _MOST_PADDING = 128 * MIB  # XLA hands over a whole block unless it is twice as large, or this much.

@@ -9,16 +9,16 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jplace._lifetime.blocks import Block, Scope
+from jplace._backend import capacity, devices
+from jplace._backend.jax.arrays import plain
+from jplace._backend.jax.buffers import Memory
+from jplace._base.lifetime.blocks import Block, Scope
+from jplace._base.sizes import Size, parse_size
 from jplace._memory import pinned
 from jplace._place.current import as_place
 from jplace._place.locate import place_of_memory
 from jplace._place.place import Place, PlaceLike
 from jplace._place.spelling import AllocationType
-from jplace._runtime import capacity, devices
-from jplace._runtime.arrays import plain
-from jplace._runtime.buffers import Memory
-from jplace._sizes import Size, parse_size
 
 lock = threading.RLock()  # One for all accounts, so that a transfer is all or nothing.
 

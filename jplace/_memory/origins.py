@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from jplace._runtime import frames
-from jplace._runtime.frames import Line, Stack
+from jplace._backend.jax import frames
+from jplace._backend.jax.frames import Line, Stack
 
 
 class _Owner(enum.Enum):

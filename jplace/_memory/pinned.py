@@ -1,8 +1,8 @@
 """The one budget for pinned memory. XLA's pinned pools report nothing, so they are modelled."""
 
+from jplace._backend import host, startup
+from jplace._base.sizes import GIB
 from jplace._memory.bfc import Pool
-from jplace._runtime import host, startup
-from jplace._sizes import GIB
 
 # XLA's GPU client keeps an event and 800 bytes for each copy from an array, until the array dies.
 # So a pinned array of jplace's is replaced by a new one after this many.

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from jplace._errors import OutOfMemoryError
+from jplace._backend import capacity, devices, host
+from jplace._backend.capacity import AllocatorStats
+from jplace._base.errors import OutOfMemoryError
+from jplace._base.sizes import format_bytes
 from jplace._memory import bfc, ledger, pinned
 from jplace._memory.ledger import Account
-from jplace._runtime import capacity, devices, host
-from jplace._runtime.capacity import AllocatorStats
-from jplace._sizes import format_bytes
 
 InFlight: TypeAlias = Callable[[Account], list[int]]  # The sizes that others have reserved.
 

@@ -7,11 +7,11 @@ there are many, and a few looks in a row have found no room, the last one stands
 import dataclasses
 import time
 
+from jplace._backend import capacity
+from jplace._base.sizes import format_bytes
 from jplace._memory import ledger
 from jplace._memory.ledger import Account
 from jplace._memory.refusals import RefusedError
-from jplace._runtime import capacity
-from jplace._sizes import format_bytes
 
 _SURE_REFUSALS = 8  # The first of a run are all counted.
 _ARRAYS_PER_WISH = 128  # What a wish pays towards the next count.

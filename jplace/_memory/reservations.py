@@ -10,12 +10,13 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from jplace._errors import OutOfMemoryError
+from jplace._backend import capacity, error_texts
+from jplace._backend.fence import Fence
+from jplace._backend.jax import buffers
+from jplace._base.errors import OutOfMemoryError
 from jplace._memory import refusals, repeats
 from jplace._memory.ledger import Account, lock
 from jplace._memory.refusals import NotYetFreedError, RefusedError, StillInUseError
-from jplace._runtime import buffers, capacity, error_texts
-from jplace._runtime.fence import Fence
 
 # Some accounts, the sizes of the arrays that each is to take, and three things for `work`.
 Charge: TypeAlias = tuple[Sequence[Account], list[int], Any, Any, Any]

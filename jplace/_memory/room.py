@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 
+from jplace._backend import capacity, devices, startup
+from jplace._backend.jax import buffers
 from jplace._memory import bfc, ledger
 from jplace._memory.stats import MemoryStats, MemoryUsage, memory_stats, room, usage_of
 from jplace._place.place import Place
-from jplace._runtime import buffers, capacity, devices, startup
 
 
 @dataclasses.dataclass(frozen=True)

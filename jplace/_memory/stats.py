@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
+from jplace._backend import capacity, devices, host
+from jplace._backend.jax import buffers
+from jplace._base.sizes import MIB
 from jplace._memory import ledger
 from jplace._place.current import as_place, is_accelerator, places
 from jplace._place.place import CPUPlace, Place, PlaceLike
 from jplace._place.spelling import AllocationType
-from jplace._runtime import buffers, capacity, devices, host
-from jplace._sizes import MIB
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,8 +4,11 @@ import functools
 
 import jax
 
-from jplace._errors import PlaceError
-from jplace._lifetime.blocks import Block, Scope
+from jplace._backend import devices
+from jplace._backend.fence import Fence
+from jplace._backend.jax import buffers, thread_state
+from jplace._base.errors import PlaceError
+from jplace._base.lifetime.blocks import Block, Scope
 from jplace._place.place import (
     GPUPinnedPlace,
     GPUPlace,
@@ -16,8 +19,6 @@ from jplace._place.place import (
     place_of_device,
 )
 from jplace._place.spelling import AllocationType
-from jplace._runtime import buffers, devices, thread_state
-from jplace._runtime.fence import Fence
 
 _from_text = functools.lru_cache(maxsize=1024)(Place)
 

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jplace._errors import PlaceError
+from jplace._backend import devices
+from jplace._backend.devices import Device
+from jplace._base.errors import PlaceError
+from jplace._base.trees.flatten import flatten, paths_of
 from jplace._place.place import CPUPlace, GPUPinnedPlace, Place, place_of_device
 from jplace._place.spelling import AllocationType
-from jplace._runtime import devices
-from jplace._runtime.devices import Device
-from jplace._trees.flatten import flatten, paths_of
 
 DLPACK_HOST = (1, 3)  # kDLCPU and kDLCUDAHost.
 _MOST_LISTED = 10

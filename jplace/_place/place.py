@@ -9,11 +9,12 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias, cast
 
 import jax
 
-from jplace._errors import PlaceError
+from jplace._backend import devices, diagnosis
+from jplace._backend.devices import Device
+from jplace._backend.jax import backends
+from jplace._base.errors import PlaceError
+from jplace._base.trees.kinds import derives_from
 from jplace._place.spelling import AllocationType, parse
-from jplace._runtime import backends, devices, diagnosis
-from jplace._runtime.devices import Device
-from jplace._trees.kinds import derives_from
 
 _BACKENDS = {
     AllocationType.UNDEFINED: "",

@@ -4,7 +4,7 @@ import enum
 import functools
 import re
 
-from jplace._errors import PlaceError, suggestion
+from jplace._base.errors import PlaceError, suggestion
 
 
 class AllocationType(enum.Enum):

@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import flags
 
-from jplace._errors import JplaceError, SettingsError
+from jplace._base.errors import JplaceError, SettingsError
 from jplace._settings.state import Rank, Setting, update
 from jplace._settings.table import FRACTION, TABLE, parse_switch
 

@@ -9,19 +9,12 @@ from typing import Any
 
 import jax
 
-from jplace._errors import SettingsError
-from jplace._runtime import (
-    claims,
-    cuda,
-    diagnosis,
-    nvml,
-    startup,
-    thread_state,
-    virtual,
-    visibility,
-)
+from jplace._backend import diagnosis, startup
+from jplace._backend.cuda import claims, driver, nvml, visibility
+from jplace._backend.jax import thread_state, virtual
+from jplace._base.errors import SettingsError
+from jplace._base.sizes import format_bytes
 from jplace._settings.table import FRACTION, GPU_LIMIT, MAX_FRACTION, TABLE, UNIFIED
-from jplace._sizes import format_bytes
 
 _ORDER = "CUDA_DEVICE_ORDER"
 _GPU_PLATFORMS = ("gpu", "cuda", "rocm", "oneapi", "metal", "METAL", virtual.BACKEND)
@@ -99,7 +92,7 @@ def _apply(chosen: Mapping[str, Any]) -> None:
 def _hide_the_others(variables: dict[str, str | None], options: dict[str, Any]) -> None:
     ids = _ids(options[startup.VISIBLE_GPUS], None)
     # jax.distributed numbers the devices anew, and once CUDA has started it is too late.
-    if visibility.needs_hiding(ids) and not jax.distributed.is_initialized() and not cuda.card(0):
+    if visibility.needs_hiding(ids) and not jax.distributed.is_initialized() and not driver.card(0):
         with contextlib.suppress(nvml.NoDriverError):
             nvml.card_count()
             variables |= visibility.variables_that_leave(ids)
@@ -206,7 +199,7 @@ def _largest_card(ids: list[int] | None, order: str | None) -> int:
     """XLA takes one fraction for all GPUs; that of the largest keeps each within the limit."""
     # CUDA first: NVML numbers unlike cards differently, and counts memory that XLA does not.
     way_out = f"Set {FRACTION} instead, or set virtual_gpus in the same call."
-    cards = cuda.visible_cards(visibility.users_value(), order) or _cards(GPU_LIMIT, way_out)
+    cards = driver.visible_cards(visibility.users_value(), order) or _cards(GPU_LIMIT, way_out)
     totals = [card.total_bytes or 0 for card in cards]
     return max([total for i, total in enumerate(totals) if i in (ids or ())] or totals)
 

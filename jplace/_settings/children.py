@@ -9,8 +9,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from jplace._errors import SettingsError
-from jplace._runtime import backends, startup, virtual, visibility
+from jplace._backend import startup
+from jplace._backend.cuda import visibility
+from jplace._backend.jax import backends, virtual
+from jplace._base.errors import SettingsError
 from jplace._settings.table import FRACTION, GPU_LIMIT, PADDLE_VARIABLE, TABLE, TF32, UNIFIED
 
 RECORD = "JPLACE_FROM_PARENT"

@@ -8,8 +8,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from jplace._errors import SettingsError, suggestion
-from jplace._runtime import backends, startup
+from jplace._backend import startup
+from jplace._backend.jax import backends
+from jplace._base.errors import SettingsError, suggestion
 from jplace._settings import children
 from jplace._settings.apply import apply_startup, apply_tf32
 from jplace._settings.table import (

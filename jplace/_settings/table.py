@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from jplace._errors import SettingsError, suggestion
-from jplace._runtime import startup
-from jplace._sizes import GIB, parse_count, parse_size
+from jplace._backend import startup
+from jplace._base.errors import SettingsError, suggestion
+from jplace._base.sizes import GIB, parse_count, parse_size
 
 FRACTION = "fraction_of_gpu_memory_to_use"
 GPU_LIMIT = "gpu_memory_limit"

@@ -6,8 +6,8 @@ from typing import Any, ParamSpec
 
 from numpy import ndarray
 
-from jplace._errors import OutOfMemoryError, annotate, require_callable
-from jplace._runtime import thread_state
+from jplace._backend.jax import thread_state
+from jplace._base.errors import OutOfMemoryError, annotate, require_callable
 from jplace._transfer import donation, staging
 from jplace._transfer.destination import NUMPY, Destination, place_destination
 from jplace._transfer.leaves import as_float_dtype

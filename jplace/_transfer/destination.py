@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 
-from jplace._errors import PlaceError
+from jplace._backend import devices
+from jplace._backend.jax import arrays, upload
+from jplace._base.errors import PlaceError
 from jplace._memory import ledger
 from jplace._place.current import as_place
 from jplace._place.place import PlaceLike
-from jplace._runtime import arrays, devices, upload
 from jplace._transfer.leaves import BadLeafError, is_key
 
 

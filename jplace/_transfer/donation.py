@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jplace._errors import TransferError
+from jplace._backend.jax import arrays
+from jplace._base.errors import TransferError
+from jplace._base.trees.prefix import MismatchError, spread
 from jplace._memory import ledger
-from jplace._runtime import arrays
 from jplace._transfer.sources import Owner, SourceTree
-from jplace._trees.prefix import MismatchError, spread
 
 
 def donated_arrays(tree: SourceTree, donate: Any) -> list[Any]:

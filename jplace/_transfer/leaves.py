@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jplace._errors import TransferError
+from jplace._backend import devices
+from jplace._backend.jax import thread_state
+from jplace._base.errors import TransferError
+from jplace._base.trees.kinds import PYTHON_NUMBERS, Kind, kind_of
 from jplace._place.locate import DLPACK_HOST
-from jplace._runtime import devices, thread_state
-from jplace._trees.kinds import PYTHON_NUMBERS, Kind, kind_of
 
 
 class BadLeafError(Exception):

@@ -13,8 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from jplace._lifetime.threads import helpers
-from jplace._sizes import KIB, MIB
+from jplace._base.lifetime.threads import helpers
+from jplace._base.sizes import KIB, MIB
 
 Pair: TypeAlias = tuple[np.ndarray, np.ndarray]  # A target, and a source of the same shape.
 _Todo: TypeAlias = collections.deque[tuple[int, Callable[[], Any]]]

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 
-from jplace._errors import OutOfMemoryError
+from jplace._backend import error_texts
+from jplace._base.errors import OutOfMemoryError
+from jplace._base.sizes import format_bytes
+from jplace._diagnose.oom import note
 from jplace._memory import ledger, reservations
 from jplace._memory.ledger import Account
 from jplace._memory.refusals import RefusedError
-from jplace._oom import note
-from jplace._runtime import error_texts
-from jplace._sizes import format_bytes
 from jplace._transfer.destination import Destination, NumPy
 from jplace._transfer.leaves import BadLeafError
-from jplace._transfer.routes import Route, choose, choose_upload
+from jplace._transfer.routes.selection import Route, choose, choose_upload
 from jplace._transfer.sources import Owner, Source, SourceTree
 
 

@@ -5,12 +5,12 @@ import enum
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
-from jplace._errors import FallbackWarning, OutOfMemoryError, PlaceError, warn
+from jplace._base.errors import FallbackWarning, OutOfMemoryError, PlaceError, warn
+from jplace._base.sizes import Size, parse_size
 from jplace._memory import ledger, reservations
 from jplace._place.current import current_place
 from jplace._place.place import CPUPlace, GPUPinnedPlace, GPUPlace, Place, check_device_id
 from jplace._place.spelling import AllocationType
-from jplace._sizes import Size, parse_size
 
 _T = TypeVar("_T")
 

@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from jplace._backend.jax import arrays
 from jplace._place.place import Place
-from jplace._runtime import arrays
 from jplace._transfer.destination import Destination, place_destination
 from jplace._transfer.plan import execute, plan_transfer
 from jplace._transfer.preferred import PreferredMemory, first_that_works

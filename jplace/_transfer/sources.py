@@ -7,13 +7,13 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import numpy as np
 
-from jplace._errors import TransferError, warn
-from jplace._runtime import cuda
+from jplace._backend.cuda import driver
+from jplace._base.errors import TransferError, warn
+from jplace._base.trees.flatten import Predicate, flatten, leaves_of, paths_of
+from jplace._base.trees.kinds import Kind, kind_of
+from jplace._base.trees.opaque import why_left_behind
 from jplace._transfer import leaves, staging
 from jplace._transfer.leaves import COMMON_DTYPES, BadLeafError
-from jplace._trees.flatten import Predicate, flatten, leaves_of, paths_of
-from jplace._trees.kinds import Kind, kind_of
-from jplace._trees.opaque import why_left_behind
 
 
 class Owner(enum.IntEnum):
@@ -93,7 +93,7 @@ class SourceTree(NamedTuple):
         return self.replacing(
             source._replace(owner=Owner.BORROWED)
             for source in self.owned_by(Owner.CALLER)
-            if cuda.is_pinned(source.data.ctypes.data)
+            if driver.is_pinned(source.data.ctypes.data)
         )
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from jplace._backend.jax import upload
+from jplace._base.sizes import KIB
 from jplace._memory import pinned
-from jplace._runtime import upload
-from jplace._sizes import KIB
 from jplace._transfer import parallel
 
 LARGE = 256 * KIB  # Below this, malloc hands out warm memory by itself.

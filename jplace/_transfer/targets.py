@@ -8,16 +8,17 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 from jax.sharding import PartitionSpec, Sharding
 
-from jplace._errors import PlaceError
+from jplace._backend import devices
+from jplace._backend.jax import thread_state
+from jplace._base.errors import PlaceError
+from jplace._base.trees.containers import is_container_type
+from jplace._base.trees.kinds import derives_from
+from jplace._base.trees.prefix import MismatchError, spread
 from jplace._place.current import as_place
 from jplace._place.place import Place
-from jplace._runtime import devices, thread_state
 from jplace._transfer.destination import Destination, destination_of, place_destination
 from jplace._transfer.preferred import MemoryType, PreferredMemory
 from jplace._transfer.sources import Owner, Source, SourceTree
-from jplace._trees.containers import is_container_type
-from jplace._trees.kinds import derives_from
-from jplace._trees.prefix import MismatchError, spread
 
 Space = jax.memory.Space
 TargetLike: TypeAlias = Any  # A pytree, as well as each of the single targets.

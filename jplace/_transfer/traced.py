@@ -6,16 +6,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from jplace._backend import devices
+from jplace._backend.jax import thread_state
+from jplace._backend.jax.eager_call import EAGER_CALL, BeingRecordedError
+from jplace._base.trees.kinds import Kind, kind_of
 from jplace._place.current import as_place
-from jplace._runtime import devices, thread_state
-from jplace._runtime.eager_call import EAGER_CALL, BeingRecordedError
 from jplace._transfer import targets
 from jplace._transfer.leaves import BadLeafError, is_float
 from jplace._transfer.preferred import MemoryType, PreferredMemory
 from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import Owner, SourceTree, check_tree
 from jplace._transfer.targets import Space, TargetLike
-from jplace._trees.kinds import Kind, kind_of
 
 
 def tracer_positions(tree: SourceTree) -> list[int]:

@@ -1,0 +1,1 @@
+"""The engine and `prefetch`, beside thread pools, Dask and Grain."""

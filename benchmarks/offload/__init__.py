@@ -1,0 +1,1 @@
+"""`offload`, beside `jax.jit` and hand-cut loops."""

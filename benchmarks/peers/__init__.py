@@ -1,0 +1,1 @@
+"""What users would write without jplace."""

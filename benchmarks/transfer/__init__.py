@@ -1,0 +1,1 @@
+"""Copies and checkpoint loads, beside JAX's own calls."""

@@ -1,0 +1,1 @@
+"""What jplace knows of JAX, XLA and CUDA: devices, their capacity, start-up and error texts."""

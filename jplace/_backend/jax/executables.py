@@ -1,0 +1,160 @@
+"""The programs that XLA has compiled, and keeping the latest ones until their errors are seen."""
+
+import collections
+import contextlib
+import functools
+import threading
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.backend
+import jax.monitoring
+
+from jplace._backend.devices import Device
+from jplace._backend.jax import hlo
+from jplace._backend.jax.frames import Stack
+from jplace._base.lifetime.blocks import Block, Scope
+
+_COMPILED = "/jax/core/compile/backend_compile_duration"
+_DEPTH = "jax_traceback_in_locations_limit"
+_JAXS_DEPTH, _OUR_DEPTH = 10, 100
+_LEAST_KEPT_BYTES = 1 << 20
+_MOST_KEPT_CODE_BYTES = 32 << 20  # A program's constants count as code, and stay on its device.
+
+
+class Sizes(NamedTuple):
+    """XLA's figures for one device. The CPU client counts pinned arrays among the first three."""
+
+    arguments: int
+    results: int
+    donated: int
+    temporaries: int
+    host: int
+    code: int
+
+
+def sizes_of(analysis: Any) -> Sizes:
+    host = analysis.host_argument_size_in_bytes + analysis.host_output_size_in_bytes
+    return Sizes(
+        analysis.argument_size_in_bytes,
+        analysis.output_size_in_bytes,
+        analysis.alias_size_in_bytes,
+        analysis.temp_size_in_bytes,
+        host + analysis.host_temp_size_in_bytes - analysis.host_alias_size_in_bytes,
+        analysis.generated_code_size_in_bytes,
+    )
+
+
+class Executable:
+    def __init__(self, loaded: Any) -> None:
+        self._loaded = loaded
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        return sizes_of(self._loaded.get_compiled_memory_stats())
+
+    @functools.cached_property
+    def module(self) -> hlo.Message:
+        return hlo.parse(self._loaded.hlo_modules()[0].as_serialized_hlo_module_proto())
+
+    @functools.cached_property
+    def name(self) -> str | None:
+        try:
+            return str(self._loaded.hlo_modules()[0].name)
+        except Exception:  # Whoever reads `module` is told why.
+            return None
+
+    def closed_over_types(self) -> list[hlo.ArrayType]:
+        """From JAX 0.12 the arrays that a function closed over are its first, unnamed arguments."""
+        with contextlib.suppress(Exception):
+            (entry,) = (
+                each for each in self.module.computations if each.id == self.module.entry_id
+            )
+            parameters = (each for each in entry.instructions if each.opcode == "parameter")
+            return [hlo.array_type(each.shape) for each in parameters if not each.metadata.op_name]
+        return []
+
+    @property
+    def devices(self) -> list[Device]:
+        return list(self._loaded.local_devices())
+
+    @property
+    def stack(self) -> Stack | None:
+        """Of the call that compiled it."""
+        return getattr(self._loaded, "traceback", None)
+
+
+def may_be_from_the_disk() -> bool:
+    """Whether JAX's persistent cache is on, with keys that leave the source lines out."""
+    values = jax.config.values
+    is_on = values.get("jax_enable_compilation_cache") and values.get("jax_compilation_cache_dir")
+    return bool(is_on) and not values.get("jax_compilation_cache_include_metadata_in_key")
+
+
+def _clients() -> list[Any]:
+    return list(jax.extend.backend.backends().values())
+
+
+def live(most: int | None = None) -> list[Executable]:
+    """Each backend's, or its `most` newest. The newest come first."""
+    return [Executable(each) for client in _clients() for each in client.live_executables()[:most]]
+
+
+# XLA reports a lack of memory late, when `jax.jit(jax.grad(f))(x)` has dropped its program. So
+# while anyone watches, the last few large programs are kept.
+_kept: collections.deque[Any] = collections.deque(maxlen=4)
+_watchers: set[object] = set()
+
+
+def _keep_newest(event: str, duration_secs: float, **details: Any) -> None:
+    if event == _COMPILED and _watchers:
+        with contextlib.suppress(Exception):  # This runs inside the user's call.
+            for client in _clients():
+                for newest in client.live_executables()[:1]:
+                    if newest not in _kept and _is_worth_keeping(Executable(newest).sizes):
+                        _kept.append(newest)
+
+
+def _is_worth_keeping(sizes: Sizes) -> bool:
+    is_large = sizes.temporaries + sizes.results >= _LEAST_KEPT_BYTES
+    return is_large and sizes.code <= _MOST_KEPT_CODE_BYTES
+
+
+@functools.cache
+def _listen() -> None:
+    jax.monitoring.register_event_duration_secs_listener(_keep_newest)
+
+
+def watch(key: object) -> None:
+    _listen()
+    _watchers.add(key)
+
+
+def stop_watching(key: object) -> None:
+    _watchers.discard(key)
+    if _kept and not _watchers:
+        _kept.clear()
+
+
+_deepeners: set[object] = set()
+_depth_lock = threading.RLock()
+
+
+def deep_stacks() -> Block[None]:
+    """JAX gives each instruction its ten innermost frames, which may all be a library's."""
+    return Block(_deepen)
+
+
+def _deepen(scope: Scope) -> None:
+    scope.undo(_restore_depth, scope)
+    with _depth_lock:
+        if _deepeners or jax.config.values.get(_DEPTH) == _JAXS_DEPTH:  # Else the user's.
+            _deepeners.add(scope)
+            jax.config.update(_DEPTH, _OUR_DEPTH)
+
+
+def _restore_depth(key: object) -> None:
+    with _depth_lock:
+        if _deepeners == {key} and jax.config.values[_DEPTH] == _OUR_DEPTH:
+            jax.config.update(_DEPTH, _JAXS_DEPTH)
+        _deepeners.discard(key)

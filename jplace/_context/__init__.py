@@ -1,1 +1,0 @@
-"""Worker threads, streams, device contexts, their pool, `copy_async` and `prefetch`."""

@@ -1,0 +1,73 @@
+"""The note that explains an out-of-memory error."""
+
+from jplace._backend.error_texts import Failure
+from jplace._backend.jax import executables
+from jplace._base.errors import OutOfMemoryError, annotate
+from jplace._base.lifetime.blocks import Block, Scope
+from jplace._diagnose.oom.detection import failures_in
+from jplace._diagnose.oom.wording import paragraphs
+from jplace._place.place import Place
+
+_HEADING = "jplace: where the memory is"
+
+
+def _explaining(scope: Scope) -> None:
+    scope.undo(executables.stop_watching, scope)
+    executables.watch(scope)
+    scope.enter(executables.deep_stacks())
+    scope.before_exit = lambda error: None if error is None else explain(error)
+
+
+def explain_oom() -> Block[None]:
+    """Adds a note to an out-of-memory error: the lines that hold the memory, and the ways out.
+
+    It finds the program that failed, and compiles nothing. The error keeps its type and goes on.
+    JAX raises when a result is waited for, so that wait belongs inside the block. Works as a
+    decorator too: `@explain_oom()`.
+
+    Example:
+      >>> with jplace.explain_oom():
+      ...     loss = jax.jit(jnp.sum)(jnp.ones(4)).block_until_ready()
+    """
+    return Block(_explaining)
+
+
+def explain(error: BaseException) -> None:
+    """Notes the help on each lack of memory in `error`, once. Never raises: that would hide it."""
+    for each, failure in failures_in(error):
+        _note(each, failure)
+
+
+def explain_as(error: BaseException, cause: BaseException) -> None:
+    explain(cause)
+    for note in _ours(cause):
+        annotate(error, note)
+
+
+def explain_refusal(error: BaseException, place: Place, nbytes: int) -> None:
+    _note(error, Failure(nbytes=nbytes), place)
+
+
+def explain_offloaded(error: BaseException, place: Place, nbytes: int | None = None) -> None:
+    """Its programs and transfers are jplace's, so the advice on those is replaced."""
+    for each, failure in failures_in(error):
+        if failure.memory not in (None, "device") and not isinstance(each, OutOfMemoryError):
+            _note(each, failure)
+        elif nbytes is not None or not any(" on gpu_pinned" in note for note in _ours(each)):
+            for note in _ours(each):
+                each.__notes__.remove(note)
+            _note(each, Failure(nbytes=nbytes or failure.nbytes), place, is_offloaded=True)
+
+
+def _ours(error: BaseException) -> list[str]:
+    return [note for note in getattr(error, "__notes__", ()) if str(note).startswith(_HEADING)]
+
+
+def _note(
+    error: BaseException, failure: Failure, place: Place | None = None, is_offloaded: bool = False
+) -> None:
+    try:
+        if not _ours(error) and (parts := paragraphs(error, failure, place, is_offloaded)):
+            error.add_note(f"{_HEADING}\n" + "\n\n".join(parts))
+    except Exception as reason:
+        annotate(error, f"{_HEADING} could not be found out ({reason!r}).")

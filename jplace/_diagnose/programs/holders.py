@@ -1,0 +1,94 @@
+"""The records that say what is alive at a program's peak."""
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from jplace._backend.jax.frames import Line
+from jplace._diagnose.programs.liveness import Buffer
+from jplace._diagnose.reports.records import MemoryHolder
+from jplace._memory import origins
+from jplace._place.place import Place
+
+Kind: TypeAlias = Literal["temporary", "result", "argument", "unattributed"]
+
+# JAX names an array by its parameter and its path: params['w'], or args[0]['w'] under *args.
+_ARGUMENT = re.compile(r"(?:args|kwargs|dynamic_(?:no)?donate)\[[^\]]*\]|[^\[.]*")
+# `eqx.filter_jit` packs them in three.
+EQUINOXS_ARGUMENTS = {"fun": "the module", "first": "the first one", "rest": "all but the first"}
+
+
+@dataclasses.dataclass(frozen=True)
+class ProgramHolder(MemoryHolder):
+    """The buffers of one line, or of one argument, that are alive at a program's peak.
+
+    Attributes:
+      place, nbytes, count: where they are, their size in all, and how many there are.
+      shape, dtype: those of the largest.
+      file, line, function: where they are computed. None for an argument, or where it is unknown.
+      kind: "temporary", "result", "argument" or "unattributed".
+      phase: "forward" or "backward". None for what is in neither pass, as an optimizer's update.
+        A program that takes no gradient is all "forward".
+      saved_bytes: how much of it the forward pass keeps for the backward pass.
+      name: the argument's, or what the unattributed bytes are.
+    """
+
+    kind: Kind = "unattributed"
+    phase: str | None = None
+    saved_bytes: int = 0
+    name: str | None = None
+
+
+class Group(NamedTuple):
+    kind: Kind
+    line: Line | None
+    phase: str | None
+    name: str | None
+
+
+def argument_name(path: str) -> str:
+    match = _ARGUMENT.match(path.replace("\\", ""))
+    name = (match and match[0]) or "(closed over)"
+    if name.startswith("dynamic_"):
+        return EQUINOXS_ARGUMENTS.get(name.partition("[")[2].strip("']"), name)
+    return name
+
+
+def group_of(buffer: Buffer, names: Sequence[str], plain_phase: str | None) -> Group:
+    """`plain_phase` is that of what is not differentiated."""
+    if buffer.argument is not None:
+        return Group("argument", None, None, argument_name(names[buffer.argument]))
+    line, phase = buffer.origin
+    return Group("result" if buffer.is_result else "temporary", line, phase or plain_phase, None)
+
+
+def holders_of(place: Place, buffers: Iterable[tuple[Group, Buffer]]) -> list[ProgramHolder]:
+    groups = collections.defaultdict(list)
+    for group, buffer in buffers:
+        groups[group].append(buffer)
+    return [_holder(place, group, members) for group, members in groups.items()]
+
+
+def _holder(place: Place, group: Group, members: list[Buffer]) -> ProgramHolder:
+    kind, line, phase, name = group
+    largest = max((each.type for each in members), key=lambda type_: type_.nbytes)
+    return ProgramHolder(
+        place,
+        nbytes=sum(each.type.nbytes for each in members),
+        count=len(members),
+        shape=largest.shape,
+        dtype=largest.dtype,
+        file=origins.short_name(line.file) if line else None,
+        line=line.number if line else None,
+        function=line.function if line else None,
+        kind=kind,
+        phase=phase,
+        saved_bytes=sum(each.type.nbytes for each in members if each.is_saved),
+        name=name,
+    )
+
+
+def without_buffers(place: Place, nbytes: int, name: str) -> ProgramHolder:
+    return ProgramHolder(place, nbytes, 0, (), "", None, None, None, name=name)

@@ -1,0 +1,115 @@
+"""Which of the user's lines an instruction comes from, and which pass."""
+
+import math
+import re
+from typing import NamedTuple
+
+from jplace._backend.jax import hlo
+from jplace._backend.jax.frames import Line
+from jplace._backend.jax.hlo import Message
+from jplace._diagnose.programs.operations import Computation
+from jplace._memory import origins
+
+FORWARD, BACKWARD = "forward", "backward"
+
+_BACKWARD = re.compile(r"(?:^|[/(])transpose\(")
+_FORWARD = re.compile(r"(?:^|[/(])jvp\(")
+# What `scan` adds around its body, to stack each step's values. It has the line of the `scan`.
+_STACKING = re.compile(r"while/body/(?:jit\(dynamic_update_index_in_dim\)/\w+|closed_call)$")
+
+
+class Origin(NamedTuple):
+    line: Line | None = None
+    phase: str | None = None  # None outside what is differentiated.
+
+
+class Lines:
+    def __init__(self, module: Message) -> None:
+        self._tables = module.frames
+        # For each frame: the innermost line of the user's, and that of a library's.
+        self._found: dict[int, tuple[Line | None, Line | None]] = {0: (None, None)}
+
+    def own(self, instruction: Message) -> Origin:
+        name = instruction.metadata.op_name
+        phase = BACKWARD if _BACKWARD.search(name) else FORWARD if _FORWARD.search(name) else None
+        users, librarys = self._lines(instruction.metadata.frame)
+        return Origin(users or librarys, phase)
+
+    def _lines(self, number: int) -> tuple[Line | None, Line | None]:
+        if number not in self._found:
+            self._found[number] = None, None  # Ends the walk, should the frames form a cycle.
+            line, caller = hlo.frame(self._tables, number)
+            users, librarys = self._lines(caller)
+            self._found[number] = (
+                line if origins.is_users(line.file) else users,
+                line if origins.is_librarys(line.file) else librarys,
+            )
+        return self._found[number]
+
+    def of_output(
+        self, instruction: Message, root: Message, fused: Computation | None, given: list[Origin]
+    ) -> Origin:
+        """The line that computed an output's values. `given` holds those of the operands."""
+        stacking = None
+        # Each with the computation whose operands it names. A fusion's root knows best.
+        todo, seen = [(instruction, None), (root, fused)], set()
+        inherited: list[Origin] = []
+        while todo:
+            each, inside = todo.pop()
+            if each.id in seen:
+                continue
+            seen.add(each.id)
+            if inside is not None and each.opcode == "parameter":
+                inherited.append(given[each.parameter_number])
+            elif (origin := self.own(each)).line is None or each.opcode == "constant":
+                todo += self._sources(each, inside, given, inherited)
+            elif is_stacking(each):
+                stacking = stacking or origin
+                todo += self._sources(each, inside, given, inherited)
+            elif stacking is None or inside is not None:
+                return origin
+        found = next((each for each in inherited if each.line), stacking or Origin())
+        return Origin(found.line, self.own(instruction).phase or found.phase)
+
+    def of_growth(
+        self, fused: Computation, root: Message, shape: tuple[int, ...], otherwise: Origin
+    ) -> Origin:
+        """The line in a fusion that first combines small arrays into one as large as its output."""
+        size, inside = math.prod(shape), fused.instructions
+        read = {root.id}
+        varying: set[int] = set()  # Made from arrays, and not from constants alone.
+        for each in reversed(list(inside.values())):
+            read.update(each.operands if each.id in read else ())
+        for each in inside.values():
+            is_array = each.opcode in ("parameter", "iota") and math.prod(each.shape.dimensions) > 1
+            if is_array or varying.intersection(each.operands):
+                varying.add(each.id)
+            combines = len(varying.intersection(each.operands)) > 1
+            is_large = each.id in read and math.prod(each.shape.dimensions) >= size
+            if combines and is_large and (origin := self.own(each)).line is not None:
+                return origin if origin.phase == otherwise.phase else otherwise
+        return otherwise
+
+    @staticmethod
+    def _sources(
+        instruction: Message,
+        inside: Computation | None,
+        given: list[Origin],
+        inherited: list[Origin],
+    ) -> list[tuple[Message, Computation | None]]:
+        part = slice(1, 2) if instruction.opcode == "dynamic-update-slice" else slice(None)
+        if inside is None:
+            inherited += given[part] if instruction.opcode != "fusion" else []
+            return []
+        return [(inside.instructions[n], inside) for n in instruction.operands[part][::-1]]
+
+
+def recomputes(module: Message, *, in_a_loop: bool) -> bool:
+    """Whether the backward pass has instructions from `jax.checkpoint`."""
+    pattern = re.compile(("while/body/.*" if in_a_loop else "") + r"(?<![^/(])checkpoint[/)]")
+    names = (each.metadata.op_name for part in module.computations for each in part.instructions)
+    return any("checkpoint" in name and pattern.search(name) for name in names)
+
+
+def is_stacking(instruction: Message) -> bool:
+    return _STACKING.search(instruction.metadata.op_name) is not None

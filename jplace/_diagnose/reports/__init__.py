@@ -1,0 +1,1 @@
+"""Reports on live arrays, and the peak of a block of code."""

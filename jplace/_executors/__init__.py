@@ -1,0 +1,1 @@
+"""Worker threads, streams, device contexts, their pool, `copy_async`, `prefetch` and the engine."""

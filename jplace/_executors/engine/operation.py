@@ -1,0 +1,161 @@
+"""One pushed function, from the moment that its vars are granted to its end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any
+
+from jplace._backend.jax import thread_state
+from jplace._base.errors import ArgumentError, EngineError
+from jplace._executors import outcomes
+from jplace._executors.engine.variables import Failure, Var
+from jplace._executors.lanes import Job, JobQueue, Lane
+
+if TYPE_CHECKING:
+    from jplace._executors.engine.scheduler import Scheduler
+    from jplace._executors.engine.tracing import Trace
+
+
+class Operation(Job):
+    """Skipped if one of its vars is marked by a failure, unless `always`."""
+
+    __slots__ = (
+        "always",
+        "blockers",
+        "error",
+        "failure",
+        "fn",
+        "has_ended",
+        "has_returned",
+        "inherited",
+        "is_taken",
+        "lane",
+        "name",
+        "order",
+        "priority",
+        "reads",
+        "scheduler",
+        "skipped",
+        "started",
+        "state",
+        "traces",
+        "writes",
+    )
+
+    is_async = False
+    # Set by the scheduler.
+    order: int
+    blockers: int  # How many of its vars have not been granted yet.
+    traces: tuple[Trace, ...]
+    failure: Failure | None  # What it marks its vars with, once it has ended.
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        fn: Callable[..., Any],
+        reads: Collection[Var],
+        writes: Collection[Var],
+        lane: JobQueue,
+        state: thread_state.State,
+        name: str,
+        priority: float = 0,
+        always: bool = False,
+    ) -> None:
+        self.scheduler = scheduler
+        self.fn: Any = fn
+        self.reads = reads
+        self.writes = writes
+        self.lane = lane
+        self.state = state
+        self.name = name
+        self.priority = priority
+        self.always = always
+        self.is_taken = self.started = self.skipped = self.has_returned = self.has_ended = False
+        self.error: BaseException | None = None
+        self.inherited: Failure | None = None
+
+    def run(self) -> None:
+        if not self.is_taken:  # A repair may have queued it twice.
+            self.is_taken = True
+            self.run_or_resume()
+        del self  # An error's traceback holds this frame, and must not hold the engine.
+
+    def run_or_resume(self) -> None:
+        """After an interrupt, another call goes on from there. The function runs only once."""
+        scheduler = self.scheduler
+        if self.has_returned or (scheduler.aborted and not self.started):
+            return
+        # Until the very end: a finalizer that pushes must not wait for this operation's room.
+        scheduler.inside.operation = self
+        if not self.started:
+            self._start()
+        if self.error is not None:
+            outcomes.stripped(self.error)
+        self.fn = None  # Before anyone is told: a closure can hold device memory.
+        if type(self.lane) is Lane:
+            scheduler.returned_on_worker(self)
+        else:
+            scheduler.returned(self)
+        scheduler.inside.operation = None
+        del self, scheduler
+
+    def _start(self) -> None:
+        if self.scheduler.ever_failed:
+            self.inherited = self.inherited_failure()
+            self.skipped = self.inherited is not None and not self.always
+        spans = [trace.begin(self) for trace in self.traces] if self.traces else ()
+        try:
+            self.started = True
+            if not self.skipped:
+                if type(self.lane) is Lane:
+                    thread_state.adopt(self.state)
+                self._call()
+        except BaseException as error:
+            self.error = error
+        for span in spans:
+            span.end("skipped" if self.skipped else "done" if self.error is None else "failed")
+        del self
+
+    def _call(self) -> None:
+        if (result := self.fn()) is not None:
+            outcomes.land(result, None)
+
+    def inherited_failure(self) -> Failure | None:
+        """The earliest failure among its vars, none of which can change while it holds them."""
+        marks = [var._failure for var in (*self.reads, *self.writes) if var._failure is not None]
+        return min(marks, key=lambda failure: failure.order, default=None)
+
+
+class AsyncOperation(Operation):
+    """Ends at `on_complete`, which may come before or after its function returns."""
+
+    __slots__ = ()
+    is_async = True
+
+    def _call(self) -> None:
+        self.fn(self._on_complete)
+
+    def _on_complete(self, error: BaseException | None = None) -> None:
+        if not isinstance(error, BaseException | None):
+            raise ArgumentError(f"on_complete takes an exception or nothing, got {error!r}.")
+        if not self.scheduler.completed(self, error):
+            raise EngineError(
+                f"on_complete of {self.name!r} was called twice, or after the function had "
+                "raised. The operation has ended already; call it exactly once."
+            )
+        self.scheduler.run_inline()
+
+
+class Tidying(Operation):
+    """A reset or a deletion: it runs whatever has failed, and puts no mark back."""
+
+    __slots__ = ()
+
+    def inherited_failure(self) -> None:
+        return None
+
+
+class Deletion(Tidying):
+    """From its push on, nothing more may use its var."""
+
+    __slots__ = ()

@@ -1,0 +1,64 @@
+"""Flax NNX modules across the trace, by the protocol that NNX's own transformations use."""
+
+import importlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from jplace._base.lifetime.blocks import Block, Scope
+
+_TAG = "jplace.offload"
+# NNX empties a module for a moment as it updates it, and several functions may share one.
+_lock = threading.RLock()
+
+
+def _nnx() -> Any:
+    return importlib.import_module("flax.nnx")
+
+
+def tracking() -> Block[None]:
+    """Within it, `merge` outside the trace updates the modules that `split` took apart."""
+    return Block(_track)
+
+
+def _track(scope: Scope) -> None:
+    entered = [_nnx().update_context(_TAG)]
+    entered[0].__enter__()
+    scope.undo(_leave, entered)
+
+
+def _leave(entered: list[Any]) -> None:
+    if entered:
+        entered.pop().__exit__(None, None, None)
+
+
+def split(modules: Any, *, is_tracked: bool = True) -> tuple[Any, Any]:
+    """The static part, and a tree of the arrays. Its first keys are those of `modules`."""
+    with _lock:
+        context = _nnx().split_context(_TAG if is_tracked else None)
+        return _within(context, lambda inside: inside.split(modules))  # type: ignore[no-any-return]
+
+
+def merge(static: Any, state: Any, *, is_inside: bool, is_tracked: bool = True) -> Any:
+    arguments = (_TAG, is_inside) if is_tracked else ()
+
+    def merged() -> Any:
+        return _within(_nnx().merge_context(*arguments), lambda inside: inside.merge(static, state))
+
+    with _lock:
+        try:
+            return merged()
+        except KeyboardInterrupt:
+            if not is_inside:  # The caller's modules would stay half updated, or empty.
+                merged()
+            raise
+
+
+def _within(context: Any, work: Callable[[Any], Any]) -> Any:
+    try:
+        with context as inside:
+            return work(inside)
+    except KeyboardInterrupt:
+        if (generator := getattr(context, "gen", None)) is not None:
+            generator.close()  # Else it would pop NNX's stack later, under another call.
+        raise

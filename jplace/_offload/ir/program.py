@@ -1,0 +1,86 @@
+"""The data model of the last passes: a program of steps, and the copies around each."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+from jplace._offload.ir.allocator import EXACT, Allocator
+from jplace._offload.ir.boxes import Box
+from jplace._offload.ir.graph import Graph, Node, Runs, Value
+
+
+class Write(NamedTuple):
+    """Copies a value into its box of a result on the host."""
+
+    value: Value
+    result: int
+    box: Box
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    """One compiled segment, some nodes on the host, or one loop or branch."""
+
+    runs: Runs
+    nodes: list[Node]
+    inputs: list[Value]  # Those that it needs on the device.
+    outputs: list[Value]
+    allocator: Allocator = EXACT
+    host_inputs: list[Value] = dataclasses.field(default_factory=list)
+    donated: dict[Value, Value] = dataclasses.field(default_factory=dict)  # Input by output.
+    temporary_bytes: int = 0  # XLA's, or the least that a body needs.
+    executable: Any = None
+    bodies: list["Program"] = dataclasses.field(default_factory=list)
+
+    # What the pass `place` fills in.
+    overlaps: bool = False  # Whether it is queued while the step before it may still run.
+    loads: list[Value] = dataclasses.field(default_factory=list)  # Its own, and later steps'.
+    spills: list[Value] = dataclasses.field(default_factory=list)  # Outputs to keep on the host.
+    writes: list[Write] = dataclasses.field(default_factory=list)
+    drops: list[Value] = dataclasses.field(default_factory=list)  # From the device, once done.
+    forgets: list[Value] = dataclasses.field(default_factory=list)  # From the host.
+    used_bytes: int = 0  # Of the budget, while it runs.
+
+    @functools.cached_property
+    def has_effects(self) -> bool:
+        return any(node.op.has_effects for node in self.nodes)
+
+    @property
+    def device_outputs(self) -> list[Value]:
+        return [value for value in self.outputs if not value.is_on_host]
+
+    @property
+    def nbytes(self) -> int:
+        """The least of the budget that it can run in."""
+        new = [value for value in self.device_outputs if value not in self.donated]
+        return self.allocator.total([x.cost for x in (*self.inputs, *new)]) + self.temporary_bytes
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """The last step computes nothing: its inputs are the results that are on the device."""
+
+    graph: Graph
+    steps: list[Step]
+
+    # What the pass `place` fills in.
+    residents: list[Value] = dataclasses.field(default_factory=list)  # Kept between runs.
+    reusable: set[Value] = dataclasses.field(default_factory=set)  # Donors that results overwrite.
+    has_run: bool = False
+
+    @functools.cached_property
+    def resident_inputs(self) -> list[tuple[int, Value]]:
+        """With their numbers, the inputs that stay whole on the device and are read only there."""
+        on_host = [value for step in self.steps for value in step.host_inputs]
+        on_host += [value for step in self.steps for value in step.loads if value.base]
+        on_host += self.graph.result_values()
+        wanted = set(self.residents) - {value.root for value in on_host}
+        return [(n, value) for n, value in enumerate(self.graph.inputs) if value in wanted]
+
+    @property
+    def least_bytes(self) -> int:
+        return max(step.nbytes for step in self.steps)
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(step.used_bytes for step in self.steps)

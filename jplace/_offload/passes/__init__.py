@@ -1,0 +1,1 @@
+"""From a jaxpr to a compiled program that keeps to a budget."""

@@ -1,0 +1,163 @@
+"""Compiles segments. Those that compute the same share one executable."""
+
+import collections
+import functools
+import os
+import weakref
+from collections.abc import Hashable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import jax
+
+from jplace._backend import devices
+from jplace._backend.jax import thread_state
+from jplace._executors.lanes import Lane
+from jplace._executors.submissions import Call
+from jplace._offload.ir.allocator import rounded
+from jplace._offload.ir.graph import Home, Value, is_key, stored_type
+from jplace._offload.ir.program import Step
+from jplace._offload.progress import Progress
+
+_MOST_THREADS = 8
+
+
+class Executable:
+    def __init__(self, compiled: Any, jitted: Any, donated_bytes: int) -> None:
+        self._compiled, self._jitted = compiled, jitted
+        memory = compiled.memory_analysis()
+        # An output that XLA could not lay over its donor takes new memory.
+        unshared = max(0, donated_bytes - memory.alias_size_in_bytes)
+        self.temporary_bytes = rounded(memory.temp_size_in_bytes) + unshared
+
+    def run(self, *arrays: Any) -> Any:
+        try:
+            return self._compiled(*arrays)
+        except ValueError as error:
+            if "input layouts" not in str(error):
+                raise
+        # An array on the place has a layout of its own, as 4-bit ones do on JAX 0.10.
+        self._compiled = self._jitted
+        return self._jitted(*arrays)
+
+
+class Compiler:
+    """Remembers an executable for as long as a plan uses it."""
+
+    def __init__(self, sharding: jax.sharding.Sharding) -> None:
+        self._sharding = sharding
+        # A GPU's compiler tunes kernels on the card, with its memory, and must time them alone.
+        is_cpu = all(map(devices.lives_in_host_memory, sharding.device_set))
+        self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_cpu else 1
+        self._known: weakref.WeakValueDictionary[Hashable, Executable]
+        self._known = weakref.WeakValueDictionary()
+
+    def compile(self, steps: list[Step], progress: Progress) -> None:
+        """Gives each step its executable and temporaries, and maybe some more inputs."""
+        sharing: dict[Hashable, list[Step]] = collections.defaultdict(list)
+        for key, step in _with_shared_code(steps):
+            sharing[key].append(step)
+        found = {key: self._known.get(key) for key in sharing}
+        missing = [key for key, executable in found.items() if executable is None]
+        jitted = {key: self._jitted(sharing[key][0]) for key in missing}
+        # Lowering needs the GIL and this thread's settings. XLA's part needs neither.
+        lane = Lane("compile", min(self._threads, len(missing)))
+        futures: dict[Hashable, Future[Any]] = {}
+        lane.stop_with(progress)
+        try:
+            for key in progress.track("Lowering", missing):
+                lowered = jitted[key].lower(*self._types(sharing[key][0]))
+                lane.start()
+                lane.put(call := Call(lowered.compile, thread_state.capture()), len(futures))
+                futures[key] = call.future
+            for key in progress.track("Compiling", missing):
+                donated_bytes = sum(value.nbytes for value in sharing[key][0].donated)
+                executable = Executable(futures[key].result(), jitted[key], donated_bytes)
+                found[key] = self._known[key] = executable
+        finally:
+            lane.stop(cancel=True)
+        for key, each in found.items():
+            assert each is not None
+            for step in sharing[key]:
+                step.executable = each
+                step.temporary_bytes = step.allocator.padded(each.temporary_bytes)
+
+    def _jitted(self, step: Step) -> Any:
+        donated = [step.inputs.index(value) for value in step.donated.values()]
+        return jax.jit(
+            _function(step), out_shardings=self._sharding, donate_argnums=donated, keep_unused=True
+        )
+
+    def _types(self, step: Step) -> list[jax.ShapeDtypeStruct]:
+        types = (stored_type(value.shape, value.dtype) for value in step.inputs)
+        return [jax.ShapeDtypeStruct(*each, sharding=self._sharding) for each in types]
+
+
+def _function(step: Step) -> Any:
+    nodes, inputs, outputs = step.nodes, step.inputs, step.outputs
+
+    def segment(*arrays: Any) -> list[Any]:
+        known = {
+            value: jax.random.wrap_key_data(array, dtype=value.dtype)
+            if is_key(value.dtype)
+            else array
+            for value, array in zip(inputs, arrays, strict=True)
+        }
+        for node in nodes:
+            operands = [known.get(value, value.constant) for value in node.inputs]
+            known.update(zip(node.outputs, node.op.apply(*operands), strict=True))
+        return [jax.random.key_data(known[x]) if is_key(x.dtype) else known[x] for x in outputs]
+
+    return segment
+
+
+def _with_shared_code(steps: list[Step]) -> Iterator[tuple[Hashable, Step]]:
+    """Each step with the key of its code. A literal in which steps that are otherwise alike
+    differ, such as a layer's number or a tile's offset, becomes an input."""
+    alike: dict[Hashable, list[Step]] = collections.defaultdict(list)
+    for step in steps:
+        _pair_donations(step)
+        alike[_structure(step)].append(step)
+    for structure, group in alike.items():
+        rows = [[value.constant.tobytes() for value in _literals(step)] for step in group]
+        shared = tuple(each[0] if len(set(each)) == 1 else None for each in zip(*rows, strict=True))
+        for step in group:
+            if None in shared:
+                _lift(step, shared)
+            yield (structure, shared), step
+
+
+def _pair_donations(step: Step) -> None:
+    """JAX gives each donated input to the first output of its type, so those come first."""
+    step.outputs.sort(
+        key=lambda x: step.inputs.index(step.donated[x]) if x in step.donated else len(step.inputs)
+    )
+
+
+def _literals(step: Step) -> list[Value]:
+    return [value for node in step.nodes for value in node.inputs if value.home is Home.LITERAL]
+
+
+def _structure(step: Step) -> Hashable:
+    numbers = {value: n for n, value in enumerate(step.inputs)}
+    key: list[Hashable] = [(value.shape, value.dtype) for value in step.inputs]
+    for node in step.nodes:
+        key.append((node.op.key, *(numbers.get(x, (x.shape, x.dtype)) for x in node.inputs)))
+        for value in node.outputs:
+            numbers[value] = len(numbers)
+    donated = tuple(numbers[value] for value in step.donated.values())
+    return tuple(key), tuple(numbers[value] for value in step.outputs), donated
+
+
+def _lift(step: Step, shared: tuple[bytes | None, ...]) -> None:
+    is_shared = (each is not None for each in shared)
+    as_input = functools.partial(Value, home=Home.STABLE)
+    nodes = []
+    for node in step.nodes:
+        inputs = list(node.inputs)
+        for n, value in enumerate(inputs):
+            if value.home is Home.LITERAL and not next(is_shared):
+                inputs[n] = as_input(value.shape, value.dtype, constant=value.constant)
+                step.inputs.append(inputs[n])
+        nodes.append(node._replace(inputs=tuple(inputs)))
+    step.nodes = nodes

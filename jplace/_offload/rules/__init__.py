@@ -1,0 +1,1 @@
+"""How each op is cut into tiles."""

@@ -1,0 +1,1 @@
+"""Runs a program: its launches, copies and host loops."""

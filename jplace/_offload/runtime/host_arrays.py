@@ -1,0 +1,164 @@
+"""Host arrays during a call, and the copies that are kept of those that cannot change."""
+
+import functools
+import weakref
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from jplace._backend import devices
+from jplace._base.lifetime.atomic import on_death
+from jplace._memory.pinned import MOST_SENDS
+from jplace._offload.ir import boxes
+from jplace._offload.ir.graph import Reshape, Slice
+from jplace._transfer.destination import NUMPY
+from jplace._transfer.leaves import is_key
+from jplace._transfer.plan import execute, plan_transfer
+from jplace._transfer.routes import downloads
+from jplace._transfer.sources import Source, SourceTree, of_array
+
+Path = tuple[Slice | Reshape, ...]
+
+
+class Copies:
+    """The copies of one host array's pieces, by path."""
+
+    __slots__ = ("may_pin", "on_device", "original", "pinned", "sends")
+
+    def __init__(self) -> None:
+        self.on_device: dict[Path, jax.Array] = {}
+        self.pinned: dict[Path, jax.Array] = {}
+        self.sends: dict[Path, int] = {}  # From each pinned copy.
+        self.may_pin = False
+        self.original: weakref.ref[Any] | None = None  # Only for an array that cannot change.
+
+    def clear(self) -> None:
+        self.on_device.clear()
+        self.pinned.clear()
+
+    def expires(self, path: Path) -> bool:
+        """Counts a send from the pinned copy, or drops that if it has had its share."""
+        if path not in self.pinned:
+            return False
+        sends = self.sends[path] = (self.sends.get(path, 0) + 1) % MOST_SENDS
+        if not sends:
+            self.pinned.pop(path, None)
+        return not sends
+
+
+class Memo:
+    """`Copies` by array. They go when the array does."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, Copies] = {}
+
+    def copies_of(self, array: Any, *, may_pin: bool) -> Copies:
+        """`may_pin` counts for a new array. One that is seen again is worth pinning."""
+        known, key = self._known, id(array)
+        if (copies := known.get(key)) is not None:
+            copies.may_pin = True
+            return copies
+        copies = Copies()
+        copies.may_pin = may_pin
+        forget = functools.partial(known.pop, key, None)
+        copies.original = on_death(array, copies.on_device.clear, copies.pinned.clear, forget)
+        known[key] = copies
+        return copies
+
+    def forget(self, array: Any) -> None:
+        if (copies := self._known.pop(id(array), None)) is not None:
+            copies.clear()
+
+    def clear(self) -> None:
+        for copies in list(self._known.values()):
+            copies.clear()
+        self._known.clear()
+
+
+def cannot_change(array: Any) -> bool:
+    """A read-only view of a writable array can."""
+    while isinstance(array, np.ndarray):
+        if array.flags.writeable:
+            return False
+        array = array.base
+    if array is None:
+        return True
+    if isinstance(array, memoryview):
+        return array.readonly and cannot_change(array.obj)
+    try:
+        return isinstance(array, jax.Array) or memoryview(array).readonly
+    except TypeError:  # JAX's handle on one of its own buffers.
+        return True
+
+
+class HostArray:
+    """A NumPy array, a JAX array that is not on the place, or a view of one of these."""
+
+    __slots__ = ("_parent", "_views", "copies", "data", "path")
+
+    def __init__(self, data: Any, copies: Copies | None = None) -> None:
+        self.data = data  # For a view, None until it is needed.
+        self.copies = copies or Copies()
+        self.path: Path = ()
+        self._parent: HostArray | None = None
+        self._views: dict[Slice | Reshape | None, np.ndarray] = {}
+
+    def view(self, path: Path) -> "HostArray":
+        found = self
+        for step in path:
+            parent, found = found, HostArray(None, self.copies)
+            found.path, found._parent = (*parent.path, step), parent
+        return found
+
+    @property
+    def is_pinned(self) -> bool:
+        data = self.data if self._parent is None else None
+        return isinstance(data, jax.Array) and data.sharding.memory_kind == devices.PINNED_MEMORY
+
+    def numpy(self) -> np.ndarray:
+        if self._parent is None:
+            if isinstance(self.data, np.ndarray):
+                return self.data
+            if None not in self._views:
+                self._views[None] = as_numpy([self.data])[0]
+            return self._views[None]
+        step, known = self.path[-1], self._parent._views
+        if step not in known:  # Kept: a reshape may have to copy.
+            array = self._parent.numpy()
+            if isinstance(step, Slice):
+                return np.asarray(array[boxes.index(step.box)])
+            extra = _trailing_axes(array, step.shape)
+            known[step] = array.reshape((*step.shape, *extra))
+        return known[step]
+
+
+Array: TypeAlias = jax.Array | HostArray  # A JAX array here is on the place.
+
+
+def _trailing_axes(array: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The axis of a key's raw data, if there is one."""
+    return () if array.size == np.prod(shape, dtype=np.int64) else array.shape[-1:]
+
+
+def raw(array: Any) -> Any:
+    return jax.random.key_data(array) if is_key(array) else array
+
+
+def tree_of(sources: list[Source]) -> SourceTree:
+    datas = [source.data for source in sources]
+    return SourceTree(jax.tree.structure([0] * len(datas)), datas, sources)
+
+
+def as_numpy(arrays: list[Any]) -> list[np.ndarray]:
+    """Of JAX arrays anywhere. Those that are in host memory are not copied."""
+    arrays = list(map(raw, arrays))
+    if all(map(_is_in_one_pinned_buffer, arrays)):
+        return downloads.views_of_pinned(arrays)
+    return execute(plan_transfer(tree_of([of_array(*each) for each in enumerate(arrays)]), NUMPY))
+
+
+def _is_in_one_pinned_buffer(array: Any) -> bool:
+    device, *others = array.sharding.device_set
+    is_pinned = array.sharding.memory_kind == devices.PINNED_MEMORY
+    return is_pinned and not others and devices.has_pinned_memory(device)

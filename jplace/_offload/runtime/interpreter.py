@@ -1,0 +1,219 @@
+"""Pass 7: runs a program. The host stays a step ahead of the device, and no further.
+
+Queued work keeps its inputs, so a step's memory is free only once the host has seen it end.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Mapping
+
+import jax
+import numpy as np
+
+from jplace._offload.ir import boxes
+from jplace._offload.ir.graph import Home, Runs, Value, stored_type
+from jplace._offload.ir.program import Program, Step
+from jplace._offload.passes.control import Kind, control_of
+from jplace._offload.passes.placement import all_residents
+from jplace._offload.progress import Progress
+from jplace._offload.runtime import host_results, loops
+from jplace._offload.runtime.host_arrays import Array, HostArray, raw
+from jplace._offload.runtime.mover import Mover
+from jplace._transfer import parallel
+
+
+@dataclasses.dataclass
+class Call:
+    """What the runs of one call share."""
+
+    mover: Mover
+    progress: Progress
+    constant: Callable[[Value], Array]
+    # Ends a donated host input's life, and gives its buffer if that may be overwritten.
+    reclaim: Callable[[Value], np.ndarray | None]
+
+
+class Run:
+    def __init__(
+        self,
+        program: Program,
+        inputs: Iterable[tuple[Value, Array]],
+        call: Call,
+        resident: Mapping[Value, jax.Array],
+    ) -> None:
+        """`resident` has the inputs that an earlier run has left on the device."""
+        self._program, self._call, self._mover = program, call, call.mover
+        self._residents = set(program.residents)
+        self._device = dict(resident)
+        self._host: dict[Value, HostArray] = {}
+        self._results: dict[int, np.ndarray] = {}
+        self._unfinished: tuple[Step, dict[Value, jax.Array]] | None = None  # With its downloads.
+        self._placed = set(resident)  # What came on the device, and must not be dropped.
+        for value, array in inputs:
+            if value.home is not Home.LITERAL:
+                self._set(value, array)
+
+    def _set(self, value: Value, array: Array) -> None:
+        if isinstance(array, HostArray):
+            self._host[value] = array
+        else:
+            self._device[value] = array
+            if value.home is Home.EITHER:
+                self._placed.add(value)
+
+    def on_host(self, value: Value) -> HostArray:
+        if (root := value.root) not in self._host:
+            if root.home is Home.LITERAL:
+                return HostArray(root.constant)
+            array = self._device[root] if root in self._device else self._call.constant(root)
+            if not isinstance(array, HostArray):  # The caller's, so nothing has downloaded it.
+                return self._mover.finish_download(raw(array), is_kept=True)
+            self._host[root] = array
+        return self._host[root].view(value.path)
+
+    def _on_device(self, value: Value) -> jax.Array:
+        if value not in self._device:
+            self._device[value] = self._call.constant(value)  # type: ignore[assignment]
+        return self._device[value]
+
+    def results(self) -> list[Array]:
+        for step in self._call.progress.track("Running", self._program.steps):
+            if not step.overlaps:
+                self._finish_step()
+            self._load(step.loads)
+            downloads = self._start(step)
+            self._finish_step()
+            self._unfinished = step, downloads
+            del downloads
+        self._finish_step()
+        return self._collect()
+
+    def _load(self, values: list[Value]) -> None:
+        if not values:
+            return
+        streamed, staying = [], []
+        for value in values:
+            if value in self._placed:
+                continue
+            array = self.on_host(value)
+            if value not in self._residents:
+                streamed.append((value, array))
+            elif (copy := self._mover.resident(value, array)) is not None:
+                self._device[value] = copy
+            else:
+                staying.append((value, array))
+        for (value, array), copy in zip(
+            staying, self._mover.upload(staying, pins=False), strict=True
+        ):
+            self._device[value] = array.copies.on_device[array.path] = copy
+        for (value, _), copy in zip(streamed, self._mover.upload(streamed), strict=True):
+            self._device[value] = copy
+
+    def _start(self, step: Step) -> dict[Value, jax.Array]:
+        """Returns the downloads that it has begun."""
+        if step.runs is Runs.ON_DEVICE:
+            self._mover.before_kernel()
+            outputs = step.executable.run(*map(self._on_device, step.inputs))
+            self._device.update(zip(step.outputs, outputs, strict=True))
+        elif step.runs is Runs.AS_CONTROL:
+            for value, array in zip(step.outputs, self._control(step), strict=True):
+                self._set(value, array)
+        else:
+            for node in step.nodes:
+                (data,) = node.op.apply(*(self._numpy(value) for value in node.inputs))
+                self._host[node.outputs[0]] = HostArray(data)
+        written = (write.value for write in step.writes if write.value in step.outputs)
+        leaving = [x for x in dict.fromkeys((*step.spills, *written)) if not x.is_on_host]
+        started = self._mover.start_download([self._device[value] for value in leaving])
+        return dict(zip(leaving, started, strict=True))
+
+    def _numpy(self, value: Value) -> np.ndarray:
+        return self.on_host(value).numpy()
+
+    def _finish_step(self) -> None:
+        if self._unfinished is None:
+            return
+        (step, downloads), self._unfinished = self._unfinished, None
+        if step.runs is Runs.ON_DEVICE:
+            self._wait_for(step)
+        arrived = {
+            value: self._mover.finish_download(array, is_kept=value in step.spills)
+            for value, array in downloads.items()
+        }
+        self._host.update((value, arrived[value]) for value in step.spills)
+        parallel.copy_all(
+            [
+                (self._result(n)[boxes.index(box)], (arrived.get(x) or self.on_host(x)).numpy())
+                for x, n, box in step.writes
+            ]
+        )
+        for value in step.drops:
+            if value not in self._placed:
+                del self._device[value]
+        for value in step.forgets:
+            self._host.pop(value, None)
+
+    def _wait_for(self, step: Step) -> None:
+        """The next step may have been given its outputs to overwrite, and then ends later."""
+        outputs = (self._device[value] for value in step.outputs)
+        if (output := next((x for x in outputs if not x.is_deleted()), None)) is not None:
+            output.block_until_ready()
+        else:
+            self._mover.wait_for_kernels()
+        if step.has_effects:
+            jax.effects_barrier()
+
+    def _result(self, number: int) -> np.ndarray:
+        if number not in self._results:
+            result = self._program.graph.results[number]
+            donor = result.donor if result.donor in self._program.reusable else None
+            data = None if donor is None else self._call.reclaim(donor)
+            if data is None:
+                data = host_results.aligned(*stored_type(result.value.shape, result.value.dtype))
+            self._results[number] = data
+        return self._results[number]
+
+    def _collect(self) -> list[Array]:
+        found: list[Array] = []
+        results = self._program.graph.results
+        for number, result in enumerate(results):
+            if result.on_device:
+                found.append(self._on_device(result.parts[0][1]).block_until_ready())
+            elif number in self._results:
+                found.append(HostArray(self._results[number]))
+            else:  # It is its own donor.
+                found.append(self.on_host(result.parts[0][1]))
+        # What could not overwrite its donor takes the donor's room now.
+        returning = []
+        for number, result in enumerate(results):
+            if result.donor is not None and result.donor.home is Home.DEVICE:
+                if (old := self._device[result.donor]) is not found[number]:
+                    old.delete()
+                if not result.on_device:
+                    returning.append(number)
+        self._device.clear()
+        sent = self._mover.upload([(results[n].value, found[n]) for n in returning])  # type: ignore[misc]
+        for number, array in zip(returning, jax.block_until_ready(sent), strict=True):
+            found[number] = array
+        return found
+
+    def _control(self, step: Step) -> list[Array]:
+        (node,) = step.nodes
+        control, inside = control_of(node), step.bodies[0].graph.inputs
+        operands = [
+            self._on_device(value) if inner.home is Home.DEVICE else self.on_host(value)
+            for value, inner in zip(node.inputs[control.first :], inside, strict=True)
+        ]
+
+        def run(body: Program, inputs: list[Array]) -> list[Array]:
+            return Run(body, zip(body.graph.inputs, inputs, strict=True), self._call, {}).results()
+
+        if control.kind is Kind.COND:
+            return run(step.bodies[int(self._numpy(node.inputs[0]))], operands)
+        once = functools.partial(run, step.bodies[0])
+        if control.kind is Kind.WHILE:
+            outputs = loops.run_while(once, node, self.on_host(node.inputs[0]), operands)
+        else:
+            outputs = loops.run_scan(once, node, operands)
+        self._mover.release(all_residents(step.bodies[0]))
+        return outputs

@@ -1,1 +1,0 @@
-"""The only code that knows JAX versions, private JAX names, NVML and virtual GPUs."""

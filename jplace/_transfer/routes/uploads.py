@@ -1,0 +1,129 @@
+"""The routes from host data to a device. Each takes the sources for one destination."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jplace._backend import devices
+from jplace._backend.jax import arrays, frames, thread_state
+from jplace._base.sizes import MIB
+from jplace._memory import origins
+from jplace._transfer import parallel, staging
+from jplace._transfer.destination import Destination
+from jplace._transfer.sources import Owner, Source
+
+_STAGED_AT_ONCE = 32 * MIB  # The bus starts on one batch while the next is being staged.
+
+
+def read_now(sources: list[Source], to: Any) -> list[jax.Array]:
+    return to.uploader.send(sources, True)  # type: ignore[no-any-return]
+
+
+def read_now_on_threads(sources: list[Source], to: Destination) -> list[jax.Array]:
+    """XLA stages such a source on the thread that calls it."""
+    threads = parallel.threads_for(sum(source.nbytes for source in sources))
+    if threads == 1 or thread_state.guards_explicit("host_to_device"):  # A guard is one thread's.
+        return read_now(sources, to)
+    batches = _batches(sources, parallel.BYTES_PER_THREAD)
+    tasks = [functools.partial(read_now, batch, to) for batch in batches]
+    results = [array for made in parallel.run_all(tasks, threads) for array in made]
+    if origins.users_line(stack := frames.current_stack()):  # Else a worker's caller is credited.
+        origins.credit(results, stack)
+    return results
+
+
+def read_later(sources: list[Source], to: Any) -> list[jax.Array]:
+    return to.uploader.send(sources, False)  # type: ignore[no-any-return]
+
+
+def read_later_and_wait(sources: list[Source], to: Destination) -> list[jax.Array]:
+    return [array.block_until_ready() for array in read_later(sources, to)]
+
+
+def through_private_copy(sources: list[Source], to: Destination) -> list[jax.Array]:
+    results = []
+    for batch in _batches(sources):
+        results += read_later(list(map(_held_in, batch, _private(batch))), to)
+    return results
+
+
+def through_pinned_copy(sources: list[Source], to: Destination) -> list[jax.Array]:
+    """What finds no pinned buffer, because the bus is far behind, is staged by XLA."""
+    results = []
+    for batch in _batches(sources):
+        buffers = [staging.pinned_like(source.data, source.dtype) for source in batch]
+        pairs = list(zip(buffers, batch, strict=True))
+        parallel.copy_all([(buffer, source.data) for buffer, source in pairs if buffer is not None])
+        for buffer, source in pairs:
+            if buffer is not None:
+                results += read_later([_held_in(source, buffer)], to)
+            elif to.is_single and source.data.dtype == source.dtype:
+                results += read_now([source], to)
+            else:
+                results += through_private_copy([source], to)
+    return results
+
+
+def past_xlas_staging(sources: list[Source], to: Destination) -> list[jax.Array]:
+    """One at a time, since each may take a pinned buffer beyond the staging budget."""
+    results = []
+    for source in sources:
+        if (buffer := staging.pinned_like(source.data, source.dtype, past_budget=True)) is None:
+            results += through_private_copy([source], to)
+            continue
+        parallel.copy_all([(buffer, source.data)])
+        results.append(read_later([_held_in(source, buffer)], to)[0].block_until_ready())
+        del buffer
+    staging.trim_pinned()
+    return results
+
+
+def as_parts(sources: list[Source], to: Destination) -> list[jax.Array]:
+    assemble: Any = jax.make_array_from_process_local_data
+    return [assemble(to.sharding, part) for part in _private(sources)]
+
+
+def device_put(sources: list[Source], to: Destination) -> list[jax.Array]:
+    results: list[jax.Array] = []
+    for batch in _batches(sources):
+        with thread_state.options(enable_x64=True):  # The dtypes have been decided.
+            for source, data in zip(batch, _private(batch), strict=True):
+                value = _weakly_typed(data) if source.weak else data
+                results.append(_put_locally(value, to))
+    return results
+
+
+def _put_locally(value: Any, to: Destination) -> jax.Array:
+    if to.sharding.is_fully_addressable:
+        return jax.device_put(value, to.sharding)  # type: ignore[no-any-return]
+    # device_put would compare the value with the other processes', which need not take part.
+    return jax.make_array_from_callback(value.shape, to.sharding, lambda index: value[index])
+
+
+def _weakly_typed(data: np.ndarray) -> Any:
+    with thread_state.neutral(default_device=devices.host_device(), enable_x64=True):
+        return arrays.weakly_typed(jax.device_put(data))
+
+
+def _held_in(source: Source, copy: np.ndarray) -> Source:
+    return Source(source.position, copy, source.dtype, source.weak, Owner.PRIVATE)
+
+
+def _private(sources: list[Source]) -> list[np.ndarray]:
+    shared = [
+        (source.data, source.dtype) for source in sources if source.owner is not Owner.PRIVATE
+    ]
+    copies = iter(staging.snapshot(shared))
+    return [source.data if source.owner is Owner.PRIVATE else next(copies) for source in sources]
+
+
+def _batches(sources: list[Source], at_least: int = _STAGED_AT_ONCE) -> Iterator[list[Source]]:
+    start, nbytes = 0, 0
+    for end, source in enumerate(sources, start=1):
+        nbytes += source.nbytes
+        if nbytes >= at_least or end == len(sources):
+            yield sources[start:end]
+            start, nbytes = end, 0

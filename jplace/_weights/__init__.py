@@ -1,0 +1,1 @@
+"""Host arrays that are kept on a device under a budget: the store."""

@@ -1,0 +1,105 @@
+import contextlib
+import re
+
+import jax
+import numpy as np
+import pytest
+
+import jplace
+from jplace._offload.passes import compiler
+
+_RNG = np.random.default_rng(0)
+
+
+def normal(*shape, rng=_RNG, dtype=np.float32):
+    """Scaled so that a product with it keeps its operand's size."""
+    return (rng.standard_normal(shape) / np.sqrt(shape[-2] if shape[1:] else 1)).astype(dtype)
+
+
+def frozen(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def layers(count=8, width=64):
+    """At the defaults, 128 KiB."""
+    return [frozen(normal(width, width)) for _ in range(count)]
+
+
+def mlp(weights, x):
+    for w in weights:
+        x = jax.numpy.tanh(x @ w)
+    return x
+
+
+def _data(leaf):
+    is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return np.asarray(jplace.to_numpy(jax.random.key_data(leaf) if is_key else leaf))
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    """Relative to each leaf's largest value, since sums are taken in another order."""
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        a, b = _data(a), _data(b)
+        if jax.dtypes.issubdtype(a.dtype, np.inexact):
+            a, b = (x.astype(np.result_type(np.float32, x.dtype)) for x in (a, b))
+            scale = np.abs(b[np.isfinite(b)]).max(initial=1e-3)
+            np.testing.assert_allclose(a, b, rtol=0, atol=tolerance * scale)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+def suggested_budget(error):
+    return re.search(r"A budget of '(\w+)' would do", str(error))[1]
+
+
+def live_bytes(device):
+    """By JAX's own list of arrays. Aliases of one buffer count once."""
+    arrays = [
+        array
+        for array in device.client.live_arrays()
+        if not jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        and array.devices() == {device}
+        and array.sharding.memory_kind != "pinned_host"
+    ]
+    return sum({array.unsafe_buffer_pointer(): array.nbytes for array in arrays}.values())
+
+
+@contextlib.contextmanager
+def within(budget, place="gpu:0"):
+    """Checks live arrays and XLA's temporaries at each launch of what the block compiles.
+
+    Gives the list of those figures. Arrays that are on the place already are outside the budget.
+    """
+    device, seen = jplace.Place(place).device, []
+    before, real = live_bytes(device), compiler.Executable.__init__
+
+    def watched(self, compiled, *args):
+        real(self, compiled, *args)
+        temporary = compiled.memory_analysis().temp_size_in_bytes
+
+        def run(*inputs):
+            outputs = compiled(*inputs)
+            seen.append(live_bytes(device) + temporary - before)
+            return outputs
+
+        self.run = run
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiler.Executable, "__init__", watched)
+        yield seen
+    assert max(seen, default=0) <= budget
+
+
+def check(function, *args, budget, tolerance=1e-4, oracle=jax.jit):
+    """Two calls agree with `jit` and keep to the budget. Returns the plan."""
+    expected = jplace.to_numpy(oracle(function)(*args))
+    with within(budget) as seen, jplace.offload(function, "gpu:0", budget=budget) as offloaded:
+        for _ in range(2):
+            assert_close(offloaded(*args), expected, tolerance)
+        plan = offloaded.plan(*args)
+    assert seen and max(seen) <= plan.peak_bytes <= budget
+    return plan

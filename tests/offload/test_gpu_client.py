@@ -1,0 +1,69 @@
+"""What only XLA's GPU client can show: its own peak, and the copies that the driver makes."""
+
+import queue
+
+import jax
+import numpy as np
+import pytest
+
+import jplace
+from tests.offload.support import assert_close, layers, mlp, normal
+from tests.support import KIB, MIB, TIMEOUT, library, script
+from tools.cuda_standin import controls
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("preallocate", ["false", "true"])
+@pytest.mark.parametrize(
+    ("work", "share"), [("forward", 0.25), ("forward", 1.1), ("forward", 1.6), ("train", 0.25)]
+)
+def test_xlas_own_peak_stays_within_the_budget(work, share, preallocate):
+    library("optax")
+    script(
+        f"""
+        from tools.xla_peak import peak_share
+        assert 0.3 < peak_share({work!r}, {share}) <= 1
+        """,
+        XLA_PYTHON_CLIENT_PREALLOCATE=preallocate,
+        XLA_PYTHON_CLIENT_MEM_FRACTION="0.1",
+    )
+
+
+@pytest.mark.standin
+def test_weights_are_pinned_once_and_then_sent_from_there(gpu, transfers):
+    weights, x = layers(16, 256), jplace.put(normal(1, 256), gpu)
+    with jplace.offload(mlp, gpu, budget="3MiB") as offloaded:
+        offloaded(weights, x)
+        plan, made = offloaded.plan(weights, x), []
+        transfers.after = lambda arrays: made.extend(map(jplace.place_of, jax.tree.leaves(arrays)))
+        with controls.counting(weights[5]) as counts:
+            offloaded(weights, x)
+        assert set(made) == {gpu} and list(controls.copies(counts)) == ["pinned->device"]
+        assert counts["pinned->device"].nbytes == plan.to_device_bytes > MIB
+        assert jplace.memory_report("gpu_pinned").holders
+    assert not jplace.memory_report("gpu_pinned").holders
+
+
+@pytest.mark.gpu
+def test_without_room_in_pinned_memory_it_still_trains(gpu):
+    weights, x = layers(8, 128), normal(2, 128)
+    gradient = jax.grad(lambda weights, x: mlp(weights, x).sum())
+    with jplace.memory_limit("gpu_pinned", KIB):
+        found = jplace.offload(gradient, gpu, budget="256KiB")(weights, x)
+    assert_close(found, gradient(weights, x))
+
+
+@pytest.mark.standin
+def test_the_next_weights_are_sent_while_a_kernel_runs(gpu, threads, transfers):
+    weights, x = [np.array(w) for w in layers(8, 256)], jplace.put(normal(1, 256), gpu)
+    offloaded = jplace.offload(lambda weights, x: mlp(weights * 4, x), gpu, budget="2MiB")
+    offloaded(weights, x)
+    sent = []
+    with controls.holding("kernels"):
+        arrived = queue.SimpleQueue()
+        transfers.after = lambda arrays: arrived.put(jax.tree.leaves(arrays))
+        call = threads.submit(offloaded, weights, x)
+        while sum(array.nbytes for array in sent) <= 128 * KIB:
+            sent += jax.block_until_ready(arrived.get(timeout=TIMEOUT))
+        assert not call.done()
+    assert_close(call.result(TIMEOUT), mlp(weights * 4, x), 1e-3)

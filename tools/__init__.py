@@ -1,0 +1,1 @@
+"""Development tools that the tests and the benchmarks share."""
