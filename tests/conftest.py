@@ -84,7 +84,7 @@ def transfers(monkeypatch):
     real = plan._run
 
     def hooked(batches):
-        if not any(accounts for accounts, *_ in batches):  # Nothing is placed.
+        if not any(batch.accounts for batch in batches):  # Nothing is placed.
             return real(batches)
         hook.before()
         made = real(batches)

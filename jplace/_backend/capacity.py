@@ -11,6 +11,7 @@ from jplace._backend.cuda import driver, nvml
 from jplace._backend.devices import Device
 from jplace._backend.jax import virtual
 
+BFC_GRANULE = 256
 _ROUNDING = 2 << 20  # Of its limit, by XLA.
 
 
@@ -85,7 +86,7 @@ def asks_the_driver(device: Device, memory_kind: str) -> bool:
 def granule() -> int:
     """What the GPU allocator rounds a request up to."""
     by_pages = ("vmm", "address", "platform") if jax.__version_info__ >= (0, 11) else ("vmm",)
-    return _ROUNDING if startup.allocator() in by_pages else 256
+    return _ROUNDING if startup.allocator() in by_pages else BFC_GRANULE
 
 
 def preallocates() -> bool:

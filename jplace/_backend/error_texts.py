@@ -46,7 +46,7 @@ _LIBRARIES = (
 )
 
 
-class Failure(NamedTuple):
+class Shortage(NamedTuple):
     """What an error's text says. A field is None where it is silent."""
 
     memory: Memory | None = None
@@ -69,10 +69,10 @@ def is_exhausted(error: BaseException) -> bool:
     return is_xlas and _EXHAUSTED.search(str(error)) is not None
 
 
-def read(error: BaseException) -> Failure | None:
+def read(error: BaseException) -> Shortage | None:
     """None for an error that cannot be a lack of memory."""
     if isinstance(error, OSError):
-        return Failure("host") if error.errno == errno.ENOMEM else None
+        return Shortage("host") if error.errno == errno.ENOMEM else None
     if not isinstance(error, MemoryError | RuntimeError | ValueError):
         return None
     text = str(error)
@@ -88,25 +88,25 @@ def read(error: BaseException) -> Failure | None:
     return failure._replace(program=program[1] if program else None)
 
 
-def _classify(error: BaseException, text: str) -> Failure | None:
+def _classify(error: BaseException, text: str) -> Shortage | None:
     if isinstance(error, MemoryError):
-        return Failure("host")
+        return Shortage("host")
     for library, certain, _ in _LIBRARIES:
         if re.search(certain, text):
-            return Failure("card", library=library)
+            return Shortage("card", library=library)
     if "pinned host staging buffer" in text:
-        return Failure("staging")
+        return Shortage("staging")
     if is_exhausted(error) and not _NOT_MEMORY.search(text):
         if re.search("Out of host memory|_host_bfc", text):
-            return Failure("pinned")
+            return Shortage("pinned")
         if "Out of memory allocating" in text:
-            return Failure("host")
-        return Failure("device" if _SIZE.search(text) else None)
+            return Shortage("host")
+        return Shortage("device" if _SIZE.search(text) else None)
     if re.search(_CUDA, text):
-        return Failure("card", library="CUDA")
+        return Shortage("card", library="CUDA")
     for library, _, doubtful in _LIBRARIES:
         if doubtful and re.search(doubtful, text):
-            return Failure("card", library=library, is_certain=False)
+            return Shortage("card", library=library, is_certain=False)
     if re.search("[XY]NNPACK operation failed", text):
-        return Failure("host", library="XLA's CPU library", is_certain="out of memory" in text)
+        return Shortage("host", library="XLA's CPU library", is_certain="out of memory" in text)
     return None

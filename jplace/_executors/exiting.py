@@ -17,7 +17,7 @@ import psutil
 from jplace._backend import devices
 from jplace._backend.jax import buffers
 from jplace._base.lifetime import threads
-from jplace._base.lifetime.threads import Owner, Worker
+from jplace._base.lifetime.threads import Worker, WorkerOwner
 
 _GRACE_S = 5.0  # How long an exit waits for a running job that was told to stop.
 _QUIET_S = 0.25
@@ -49,11 +49,11 @@ class _OwnError(BaseException):
     """What `_raise_in` raises in its caller."""
 
 
-def _owners() -> list[Owner]:
+def _owners() -> list[WorkerOwner]:
     return list(dict.fromkeys(threads.running.copy().values()))
 
 
-def _say(text: str, waited_for: Iterable[Owner]) -> None:
+def _say(text: str, waited_for: Iterable[WorkerOwner]) -> None:
     with contextlib.suppress(OSError, ValueError):  # Nobody is listening.
         print(text.format(", ".join(each.name for each in waited_for)), file=sys.stderr)
 
@@ -75,7 +75,7 @@ def _finish_queued_work() -> None:
 
 def _stop_workers(patience: float) -> bool:
     """Says whether they have all ended in that time."""
-    deadline, stopped = time.monotonic() + patience, set[Owner]()
+    deadline, stopped = time.monotonic() + patience, set[WorkerOwner]()
     while (workers := threads.running.copy()) or threads.helpers:
         for owner in set(workers.values()) - stopped:  # A job can start further lanes.
             stopped.add(owner)

@@ -55,7 +55,7 @@ class Item(NamedTuple):
 Ready = collections.deque[Item | End]
 
 
-class Source:
+class LoaderIterator:
     """The loader's iterator, in an object that takes a weak reference."""
 
     def __init__(self, items: Iterator[Any]) -> None:
@@ -71,7 +71,7 @@ class Loader(Job):
     prefetcher, which must be free to be collected."""
 
     def __init__(
-        self, source: Source, ready: Ready, target: Target, size: int, has_state: bool
+        self, source: LoaderIterator, ready: Ready, target: Target, size: int, has_state: bool
     ) -> None:
         self.changed = Monitor()
         self.cancelled = False
@@ -113,7 +113,7 @@ class Loader(Job):
 
     @staticmethod
     def _drop(source: object) -> None:
-        if isinstance(source, Source):
+        if isinstance(source, LoaderIterator):
             source.items = iter(())
 
     def _load(self) -> None:
@@ -141,7 +141,7 @@ class Loader(Job):
                 ready.clear()
         self.changed.notify_all()
 
-    def _send(self, tree: SourceTree, number: int, source: Source) -> Item:
+    def _send(self, tree: SourceTree, number: int, source: LoaderIterator) -> Item:
         choices = self._fixed or targets.choices_for(tree, self._target)
         if not self._fixed and parts.spans_processes(choices):
             tree, choices = parts.as_parts(tree, self._target, choices)

@@ -6,7 +6,6 @@ under the others, and `nnx.jit` empties a module for a moment as it updates it.
 
 import contextlib
 import math
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -19,13 +18,12 @@ from jplace._base.errors import warn
 from jplace._base.trees.containers import CANNOT_FLATTEN, attributes, open_known, set_attribute
 from jplace._base.trees.flatten import flatten, nnx_parts
 from jplace._base.trees.kinds import ARRAYS, Kind, is_nnx, kind_of
+from jplace._base.trees.nnx import module_lock
 from jplace._transfer.calls import put
 from jplace._transfer.destination import Destination
 from jplace._transfer.sending import send_leaves
 from jplace._transfer.sources import SourceTree, check_tree
 
-# Held while a caller's module is read or written, so that no job sees half of another's update.
-_lock = threading.RLock()
 _ABSENT: Any = object()
 
 
@@ -39,7 +37,7 @@ class _Part(NamedTuple):
 
 def call_with_copies(call: Callable[[list[Any]], Any], modules: list[Any], to: Destination) -> Any:
     """`call(copies)`. If it changes any of them, all the modules take their copies' state."""
-    with _lock:
+    with module_lock:
         if (originals := nnx_parts(modules)) is not None:
             tree = check_tree(modules, numbers=False, opens_unknown=False)
             befores = list(map(attributes, originals))
@@ -99,7 +97,7 @@ class _Changes:
         if not self._differs([pair for _, pairs in replaced for pair in pairs.values()]):
             return False
         overwritten = []
-        with _lock:
+        with module_lock:
             for (original, _, _), pairs in replaced:
                 now = attributes(original) if pairs else {}
                 for name, (old, new) in pairs.items():

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from jplace._backend.jax.arrays import is_key
 from jplace._transfer import targets
 from jplace._transfer.calls import to_numpy
 from jplace._transfer.destination import Destination, destination_of
-from jplace._transfer.leaves import is_key
 from jplace._transfer.sources import Owner, Source, SourceTree
 from jplace._transfer.targets import Choices, Target
 
@@ -31,5 +31,7 @@ def as_parts(tree: SourceTree, target: Target, choices: Any) -> tuple[SourceTree
 
 def _is_local_array(source: Source) -> bool:
     return (
-        source.owner is Owner.JAX and source.data.is_fully_addressable and not is_key(source.data)
+        source.owner is Owner.JAX
+        and source.data.is_fully_addressable
+        and not is_key(source.data.dtype)
     )

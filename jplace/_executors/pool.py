@@ -12,7 +12,7 @@ from jplace._base.errors import ArgumentError, EngineError, PlaceError, require_
 from jplace._base.lifetime.blocks import Block, Scope
 from jplace._executors.contexts import CONTEXT_TYPES, DeviceContext
 from jplace._executors.stream import refuse_waiting_on
-from jplace._executors.submissions import Call, Taker, bind
+from jplace._executors.submissions import Submission, Taker, bind
 from jplace._place import current
 from jplace._place.current import as_place, executing_place, is_accelerator
 from jplace._place.place import Place, PlaceLike
@@ -78,7 +78,7 @@ class DeviceContextPool:
             elif shared._places != pool._places:
                 raise PlaceError(
                     f"The shared pool already exists, as {shared!r}, and cannot become {pool!r}. "
-                    "Call init() before its first use, or make a private DeviceContextPool(places)."
+                    "Submission init() before its first use, or make a private DeviceContextPool(places)."
                 )
             return shared
 
@@ -285,7 +285,7 @@ def _are_cuda(contexts: list[DeviceContext]) -> bool:
 
 
 def _share(works: Iterable[Callable[[], _T]], contexts: list[DeviceContext]) -> list[Future[_T]]:
-    calls = collections.deque(Call(work, ()) for work in works)
+    calls = collections.deque(Submission(work, ()) for work in works)
     futures: list[Future[_T]] = [call.future for call in calls]
     for context in contexts:
         context.compute_stream._enqueue(Taker(calls, thread_state.capture_for(context.device)))

@@ -13,7 +13,7 @@ from jplace._base.lifetime.atomic import Finalized, at_once
 from jplace._base.lifetime.blocks import is_collection
 from jplace._base.sizes import parse_count
 from jplace._executors.lanes import Lane
-from jplace._executors.loading import End, Loader, Ready, Source, State
+from jplace._executors.loading import End, Loader, LoaderIterator, Ready, State
 from jplace._transfer import targets
 from jplace._transfer.targets import Target, TargetLike
 
@@ -39,7 +39,7 @@ class Prefetcher(Finalized, Iterator[Any]):
     def __init__(self, items: Iterator[Any], target: Target, size: int) -> None:
         has_state = callable(getattr(items, "get_state", None))
         self._state = State.of(items) if has_state else None  # Before the thread takes an item.
-        self._source = Source(items)
+        self._source = LoaderIterator(items)
         self._ready: Ready = collections.deque()
         loader = self._loader = Loader(self._source, self._ready, target, size, has_state)
         lane = self._lane = Lane("prefetch")

@@ -14,7 +14,7 @@ from jplace._base.errors import ArgumentError, EngineError
 from jplace._base.lifetime.blocks import is_collection
 from jplace._base.lifetime.monitor import Event
 from jplace._executors.lanes import Job, Lane
-from jplace._executors.submissions import Call, bind
+from jplace._executors.submissions import Submission, bind
 from jplace._place.current import executing_place
 from jplace._place.place import PlaceLike
 
@@ -114,7 +114,7 @@ class Stream(concurrent.futures.Executor):
         return self._run_later(work, thread_state.capture_for(self._device))
 
     def _run_later(self, work: Callable[[], _T], state: thread_state.State) -> Future[_T]:
-        call = Call(work, state)
+        call = Submission(work, state)
         self._enqueue(call)
         return call.future
 

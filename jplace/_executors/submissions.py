@@ -66,7 +66,7 @@ def _call(fn: Callable[..., Any], given: dict[Any, Any], keys: list[Any], placed
     return fn(*args, **{key: value for key, value in values.items() if isinstance(key, str)})
 
 
-class Call(Job):
+class Submission(Job):
     def __init__(self, work: Callable[[], Any], state: thread_state.State) -> None:
         self.future: Future[Any] = Future()
         self._work = [work]
@@ -102,7 +102,7 @@ class Call(Job):
 class Taker(Job):
     """Runs calls from a queue that several devices share, until it is empty."""
 
-    def __init__(self, calls: collections.deque[Call], state: thread_state.State) -> None:
+    def __init__(self, calls: collections.deque[Submission], state: thread_state.State) -> None:
         self._calls = calls
         self._state = state
 
@@ -117,7 +117,7 @@ class Taker(Job):
             call.cancel()
         self._calls.clear()
 
-    def _next(self) -> Call | None:
+    def _next(self) -> Submission | None:
         try:
             return self._calls.popleft()
         except IndexError:

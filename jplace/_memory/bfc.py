@@ -10,7 +10,8 @@ from typing import NamedTuple
 from jplace._base.sizes import MIB
 
 FIRST_REGION = 2 * MIB
-_MOST_PADDING = 128 * MIB  # XLA hands over a whole block unless it is twice as large, or this much.
+# BFC hands out a free block whole if the rest would be smaller than both the request and this.
+MOST_PADDING = 128 * MIB
 
 
 def region_after(pool_bytes: int) -> int:
@@ -59,6 +60,6 @@ class Pool(NamedTuple):
     def _take(self, free: list[int], size: int) -> bool:
         block = min((each for each in free if each >= size), default=None)
         if block is not None:
-            is_split = block >= 2 * size or block - size >= _MOST_PADDING
+            is_split = block >= 2 * size or block - size >= MOST_PADDING
             free[free.index(block)] = block - size if is_split else 0
         return block is not None

@@ -51,6 +51,17 @@ def users_line(stack: Stack | None) -> Line | None:
     )
 
 
+def label(*stacks: Stack | None) -> str | None:
+    """The user's line in the first stack that has one, else a library's, as it is shown."""
+    lines = filter(None, map(users_line, stacks))
+    line = min(lines, key=lambda line: not is_users(line.file), default=None)
+    return line and str(shortened(line))
+
+
+def shortened(line: Line) -> Line:
+    return line._replace(file=short_name(line.file))
+
+
 def is_users(file: str) -> bool:
     return _owner(file) is _Owner.USER
 

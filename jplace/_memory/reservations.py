@@ -8,7 +8,7 @@ import itertools
 import time
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from jplace._backend import capacity, error_texts
 from jplace._backend.fence import Fence
@@ -18,19 +18,32 @@ from jplace._memory import refusals, repeats
 from jplace._memory.ledger import Account, lock
 from jplace._memory.refusals import NotYetFreedError, RefusedError, StillInUseError
 
-# Some accounts, the sizes of the arrays that each is to take, and three things for `work`.
-Charge: TypeAlias = tuple[Sequence[Account], list[int], Any, Any, Any]
-
 _FREEING_S = 0.05  # XLA frees a buffer a moment after its last use.
 _COPYING_S = 1.0  # A dropped array's own transfer may still be on the bus.
 _MOST_WAITS = 16  # Other threads may take the room each time that it comes free.
 
+
+class Charge(Protocol):
+    """Some accounts, and the sizes of the arrays that each of them is to take."""
+
+    @property
+    def accounts(self) -> Sequence[Account]: ...
+    @property
+    def sizes(self) -> list[int]: ...
+
+
+class PlainCharge(NamedTuple):
+    accounts: Sequence[Account]
+    sizes: list[int]
+
+
+_C = TypeVar("_C", bound=Charge)
 _open: dict[object, Sequence[Charge]] = {}
 
 
 def run_reserved(
-    charges: Sequence[Charge],
-    work: Callable[[Sequence[Charge]], list[list[Any]]],
+    charges: Sequence[_C],
+    work: Callable[[Sequence[_C]], list[list[Any]]],
     has_fallback: bool,
 ) -> list[list[Any]]:
     """Calls `work(charges)` under a reservation, and counts the arrays that it gives for each.
@@ -44,9 +57,9 @@ def run_reserved(
         with lock:
             # The usual case, in line because each call would add 3% to a small `put`.
             plainly_fits, total = not _open, 0
-            for accounts, sizes, _, _, _ in charges:
-                total += sum(sizes)
-                for account in accounts:
+            for charge in charges:
+                total += sum(charge.sizes)
+                for account in charge.accounts:
                     if account.placed + total > account.plain_limit:
                         plainly_fits = False
             if plainly_fits:
@@ -63,9 +76,9 @@ def run_reserved(
             made = work(charges)
         with lock:
             for n, arrays in enumerate(made):
-                accounts, sizes, _, _, _ = charges[n]
-                for account in accounts:
-                    account.claim(arrays, sizes)
+                charge = charges[n]
+                for account in charge.accounts:
+                    account.claim(arrays, charge.sizes)
                     watchers += account.watchers
             del _open[key]
     except BaseException:
@@ -76,14 +89,10 @@ def run_reserved(
     return made
 
 
-def charge(account: Account, sizes: list[int]) -> Charge:
-    return [account], sizes, None, None, None
-
-
 def require_room(account: Account, nbytes: int) -> None:
     """Raises `OutOfMemoryError` unless a wish for `nbytes` would be granted now."""
     try:
-        _admit([charge(account, [nbytes])], True, None)
+        _admit([PlainCharge([account], [nbytes])], True, None)
         refusals.check_card(account, nbytes)
     except RefusedError as refusal:
         raise OutOfMemoryError(str(refusal)) from None
@@ -92,9 +101,9 @@ def require_room(account: Account, nbytes: int) -> None:
 def _admit(charges: Sequence[Charge], has_fallback: bool, key: object) -> None:
     """Opens the reservation under `key`; with None, only checks."""
     demand: dict[Account, list[int]] = {}
-    for accounts, sizes, *_ in charges:
-        for account in accounts:
-            demand[account] = demand.get(account, []) + sizes
+    for charge in charges:
+        for account in charge.accounts:
+            demand[account] = demand.get(account, []) + charge.sizes
     if has_fallback:
         with lock:
             for account, sizes in demand.items():
@@ -134,7 +143,7 @@ def _open_when_room(
 
 def _in_flight(account: Account) -> list[int]:
     charges = itertools.chain.from_iterable(list(_open.values()))
-    return [size for accounts, sizes, *_ in charges if account in accounts for size in sizes]
+    return [size for each in charges if account in each.accounts for size in each.sizes]
 
 
 def _wait_for_xla(refusal: NotYetFreedError) -> bool:
@@ -162,7 +171,7 @@ def _wait_for_xla(refusal: NotYetFreedError) -> bool:
 
 def _wait_after_failure(error: Exception, charges: Sequence[Charge]) -> bool:
     """Says whether to try again. BFC has waited by itself, but the driver fails at once."""
-    accounts = {account for each, *_ in charges for account in each if account.asks_the_driver}
+    accounts = {account for each in charges for account in each.accounts if account.asks_the_driver}
     if not (accounts and error_texts.is_exhausted(error)):
         return False
     traceback.clear_frames(error.__traceback__)  # They hold the arrays that did land.

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jplace._offload.front.supported import line_of
+from jplace._memory import origins
 from jplace._offload.ir import ops
 from jplace._offload.ir.graph import Home, Runs, Value, cost_of
 from jplace._offload.ir.program import Program, Step
-from jplace._offload.passes.control import Kind, control_of
+from jplace._offload.passes.control import ControlKind, control_of
 
 
 class StepFigures(NamedTuple):
@@ -65,8 +65,8 @@ class Figures:
         """The figures of the body that copies the most."""
         control = control_of(step.nodes[0])
         around = around._replace(
-            runs=around.runs * (control.length if control.kind is Kind.SCAN else 1),
-            in_loop=around.in_loop or control.kind is not Kind.COND,
+            runs=around.runs * (control.length if control.kind is ControlKind.SCAN else 1),
+            in_loop=around.in_loop or control.kind is not ControlKind.COND,
         )
         bodies = [
             self._of_program(body, around._replace(used_bytes=around.used_bytes - body.peak_bytes))
@@ -84,5 +84,5 @@ def _downloads(step: Step) -> set[Value]:
 def _line(step: Step) -> str:
     """Of its first product, or else of its last node that a user wrote."""
     products = (node for node in step.nodes if node.op.name in ops.PRODUCTS)
-    lines = (line_of(node.stack) for node in (*products, *reversed(step.nodes)))
+    lines = (origins.label(*node.stack) for node in (*products, *reversed(step.nodes)))
     return next(filter(None, lines), "library code" if step.nodes else "the results")

@@ -8,11 +8,12 @@ import jax
 
 from jplace._backend import devices
 from jplace._backend.jax import arrays, upload
+from jplace._backend.jax.arrays import is_key
 from jplace._base.errors import PlaceError
 from jplace._memory import ledger
 from jplace._place.current import as_place
 from jplace._place.place import PlaceLike
-from jplace._transfer.leaves import BadLeafError, is_key
+from jplace._transfer.leaves import BadLeafError
 
 
 class Destination:
@@ -94,7 +95,7 @@ class Destination:
 
     def has_type(self, array: Any) -> bool:
         """Whether the array's type names this memory. Keys carry no such mark."""
-        return bool(jax.typeof(array).memory_space == self.space) or is_key(array)
+        return bool(jax.typeof(array).memory_space == self.space) or is_key(array.dtype)
 
 
 @devices.cleared_with_backends

@@ -19,10 +19,6 @@ class BadLeafError(Exception):
     """The end of a sentence that starts with the leaf's path."""
 
 
-def is_key(array: Any) -> bool:
-    return not isinstance(array.dtype, np.dtype)
-
-
 def require_usable(array: Any) -> None:
     if kind_of(array) is Kind.TRACER:
         raise BadLeafError(

@@ -7,14 +7,13 @@ import contextvars
 import functools
 import os
 import queue
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from jplace._base.lifetime.threads import helpers
-from jplace._base.sizes import KIB, MIB
+from jplace._base.sizes import MIB
 
 Pair: TypeAlias = tuple[np.ndarray, np.ndarray]  # A target, and a source of the same shape.
 _Todo: TypeAlias = collections.deque[tuple[int, Callable[[], Any]]]
@@ -23,25 +22,13 @@ _T = TypeVar("_T")
 
 BYTES_PER_THREAD = 4 * MIB  # Starting a thread takes about as long as copying 1 MiB.
 _MOST_THREADS = 8  # More only compete for the memory's bandwidth.
-_BYTES_BETWEEN_YIELDS = 256 * KIB
-_MOST_YIELDING_S = 0.01  # On a busy machine, each yield can cost a whole time slice.
-_is_beside_kernels = contextvars.ContextVar("is_beside_kernels", default=False)
-
-
-def beside_kernels(fn: Callable[[], _T]) -> _T:
-    """Calls `fn`. Its copies take half the cores and give way, as all of XLA's threads wait for a
-    preempted one."""
-    context = contextvars.copy_context()
-    context.run(_is_beside_kernels.set, True)
-    return context.run(fn)
 
 
 def threads_for(nbytes: int) -> int:
     if nbytes < 2 * BYTES_PER_THREAD:
         return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    free = (cores or 1) // (2 if _is_beside_kernels.get() else 1)
-    return min(nbytes // BYTES_PER_THREAD, free or 1, _MOST_THREADS)
+    return min(nbytes // BYTES_PER_THREAD, cores or 1, _MOST_THREADS)
 
 
 def run_all(tasks: Sequence[Callable[[], _T]], threads: int) -> list[_T]:
@@ -95,35 +82,16 @@ def _skip(todo: _Todo, done: _Done) -> None:
 def copy_all(pairs: Sequence[Pair]) -> None:
     """Copies and casts each source into its target."""
     total = sum([target.nbytes for target, _ in pairs])
-    copy: Callable[[np.ndarray, np.ndarray], None] = _copy
-    if _is_beside_kernels.get() and hasattr(os, "sched_yield"):
-        copy = functools.partial(_copy_yielding, time.monotonic() + _MOST_YIELDING_S)
     if (threads := threads_for(total)) == 1:
         for pair in pairs:
-            copy(*pair)
+            _copy(*pair)
         return
     pieces = (piece for pair in pairs for piece in _split(*pair, -(-total // threads)))
-    run_all([functools.partial(copy, *piece) for piece in pieces], threads)
+    run_all([functools.partial(_copy, *piece) for piece in pieces], threads)
 
 
 def _copy(target: np.ndarray, source: np.ndarray) -> None:
     np.copyto(target, source, "unsafe")
-
-
-def _copy_yielding(until: float, target: np.ndarray, source: np.ndarray) -> None:
-    if (
-        target.nbytes > _BYTES_BETWEEN_YIELDS
-        and target.flags.c_contiguous
-        and source.flags.c_contiguous
-    ):
-        target, source = target.reshape(-1), source.reshape(-1)
-        done, count = 0, _BYTES_BETWEEN_YIELDS // target.itemsize
-        while done < len(target) and time.monotonic() < until:
-            _copy(target[done : done + count], source[done : done + count])
-            done += count
-            os.sched_yield()
-        target, source = target[done:], source[done:]
-    _copy(target, source)
 
 
 def _split(target: np.ndarray, source: np.ndarray, most_bytes: int) -> Iterator[Pair]:

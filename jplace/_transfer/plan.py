@@ -2,18 +2,18 @@
 
 import collections
 import traceback
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 
 from jplace._backend import error_texts
 from jplace._base.errors import OutOfMemoryError
 from jplace._base.sizes import format_bytes
-from jplace._diagnose.oom import note
 from jplace._memory import ledger, reservations
 from jplace._memory.ledger import Account
 from jplace._memory.refusals import RefusedError
+from jplace._place.place import Place
 from jplace._transfer.destination import Destination, NumPy
 from jplace._transfer.leaves import BadLeafError
 from jplace._transfer.routes.selection import Route, choose, choose_upload
@@ -27,9 +27,14 @@ class Row(NamedTuple):
     nbytes: int  # That it newly takes on each of the destination's devices.
 
 
-# The rows that share a destination and a route, and so run in one call: the accounts to charge,
-# each row's bytes, the sources, the destination and the route. Unnamed, as each `put` makes one.
-Batch: TypeAlias = tuple[Sequence[Account], list[int], list[Source], Any, Route]
+class Batch(NamedTuple):
+    """The rows that share a destination and a route, and so run in one call."""
+
+    accounts: Sequence[Account]  # Each is charged all of `sizes`.
+    sizes: list[int]
+    sources: list[Source]
+    destination: Any
+    route: Route
 
 
 class TransferPlan(NamedTuple):
@@ -37,12 +42,21 @@ class TransferPlan(NamedTuple):
     batches: tuple[Batch, ...]
 
     def rows(self) -> Iterator[Row]:
-        for _, sizes, sources, to, route in self.batches:
-            for source, nbytes in zip(sources, sizes, strict=True):
-                yield Row(source, to, route, nbytes)
+        for batch in self.batches:
+            for source, nbytes in zip(batch.sources, batch.sizes, strict=True):
+                yield Row(source, batch.destination, batch.route, nbytes)
 
 
-# Once for each leaf: a NamedTuple's own constructor, and an enum's lookup, cost twice as much.
+class Refusal(NamedTuple):
+    place: Place
+    nbytes: int
+
+
+# Called with a transfer's out-of-memory error and its cause. `_diagnose` adds its note through
+# this, so that a copy does not depend on the analysis of compiled programs.
+explainers: list[Callable[[OutOfMemoryError, Refusal | BaseException], None]] = []
+
+# On the path of every `put`: a NamedTuple's own constructor, and an enum's lookup, cost twice as much.
 _new, _JAX = tuple.__new__, Owner.JAX
 
 
@@ -73,9 +87,9 @@ def plan_transfer(
             if route is not last_route or to is not last_to:
                 last_to, last_route = key = to, route
                 accounts = to.accounts if route.allocates else ()
-                _, sizes, sources, _, _ = batches.setdefault(key, (accounts, [], [], to, route))
-            sizes.append(nbytes)
-            sources.append(source)
+                batch = batches.setdefault(key, _new(Batch, (accounts, [], [], to, route)))
+            batch.sizes.append(nbytes)
+            batch.sources.append(source)
     except BadLeafError as reason:
         tree.refuse(source.position, reason)
     return _new(TransferPlan, (tree, tuple(batches.values())))
@@ -99,16 +113,16 @@ def execute(plan: TransferPlan, wait: bool = False, has_fallback: bool = False) 
     if len(made) == 1 and len(made[0]) == len(tree.leaves):
         return made[0]  # Sources are in the order of their leaves.
     leaves = list(tree.leaves)
-    for (_, _, sources, _, _), arrays in zip(batches, made, strict=True):
-        for source, array in zip(sources, arrays, strict=True):
+    for batch, arrays in zip(batches, made, strict=True):
+        for source, array in zip(batch.sources, arrays, strict=True):
             leaves[source.position] = array
     return leaves
 
 
 def _run(batches: Sequence[Batch]) -> list[list[Any]]:
     made = []
-    for _, _, sources, to, route in batches:
-        made.append(route.run(sources, to))
+    for batch in batches:
+        made.append(batch.route.run(batch.sources, batch.destination))
     return made
 
 
@@ -118,14 +132,14 @@ def _run_and_wait(batches: Sequence[Batch]) -> list[list[Any]]:
 
 def _out_of_memory(cause: BaseException, plan: TransferPlan, has_fallback: bool) -> BaseException:
     asked: collections.Counter[Account] = collections.Counter()
-    for accounts, sizes, *_ in plan.batches:
-        asked.update(dict.fromkeys(accounts, sum(sizes)))
+    for batch in plan.batches:
+        asked.update(dict.fromkeys(batch.accounts, sum(batch.sizes)))
     if not asked:  # A download: the host has run out.
         return cause
     if not isinstance(cause, OutOfMemoryError) and (earlier := _failure_of_a_source(plan)):
         error = OutOfMemoryError(f"The array to move ran out of memory as it was made ({earlier}).")
-        if not has_fallback:
-            note.explain_as(error, earlier)
+        for explain in () if has_fallback else explainers:
+            explain(error, earlier)
         return error
     account = cause.account if isinstance(cause, RefusedError) else asked.most_common(1)[0][0]
     error = OutOfMemoryError(
@@ -135,8 +149,8 @@ def _out_of_memory(cause: BaseException, plan: TransferPlan, has_fallback: bool)
         f"{format_bytes(asked[account])} ({cause}). Free some arrays, or move less at once."
     )
     cause.__traceback__ = None
-    if not has_fallback:
-        note.explain_refusal(error, account.place, asked[account])
+    for explain in () if has_fallback else explainers:
+        explain(error, Refusal(account.place, asked[account]))
     return error
 
 

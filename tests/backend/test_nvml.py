@@ -51,7 +51,9 @@ def test_a_card_that_withholds_its_memory_or_itself(monkeypatch):
 @pytest.mark.usefixtures("_cards")
 @pytest.mark.parametrize(("digit", "total"), [("b", 32), ("e", 20), ("1", 16)])
 def test_cuda_names_the_card_or_instance_in_use(monkeypatch, digit, total):
-    monkeypatch.setattr(driver, "card", lambda _: driver.Card(uuid("", digit)[1:], total * GIB))
+    monkeypatch.setattr(
+        driver, "card", lambda _: driver.DriverCard(uuid("", digit)[1:], total * GIB)
+    )
     assert nvml.card_in_use(0).total_bytes == total * GIB
 
 

@@ -158,7 +158,9 @@ def test_a_move_that_was_not_queued_is_not_counted_on(engine, other):
     def move():
         return engine.compute(lambda x: x, var, place=other)
 
-    files = tuple(str(ROOT / "jplace" / "_executors/engine" / name) for name in ("engine.py", "computing.py"))
+    files = tuple(
+        str(ROOT / "jplace" / "_executors/engine" / name) for name in ("engine.py", "computing.py")
+    )
     var = engine.new_variable(floats(KIB))
     for point in some_points(move, files=files):
         var = engine.new_variable(floats(KIB, point))

@@ -75,7 +75,7 @@ def within(budget, place="gpu:0"):
     Gives the list of those figures. Arrays that are on the place already are outside the budget.
     """
     device, seen = jplace.Place(place).device, []
-    before, real = live_bytes(device), compiler.Executable.__init__
+    before, real = live_bytes(device), compiler.CompiledSegment.__init__
 
     def watched(self, compiled, *args):
         real(self, compiled, *args)
@@ -89,7 +89,7 @@ def within(budget, place="gpu:0"):
         self.run = run
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler.Executable, "__init__", watched)
+        patch.setattr(compiler.CompiledSegment, "__init__", watched)
         yield seen
     assert max(seen, default=0) <= budget
 

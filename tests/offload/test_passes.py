@@ -25,7 +25,7 @@ from jplace._offload.passes.reorder import reorder
 from jplace._offload.passes.tile import tile
 from jplace._offload.progress import Progress
 from jplace._offload.runtime.host_arrays import HostArray
-from jplace._offload.runtime.interpreter import Call, Run
+from jplace._offload.runtime.interpreter import CallState, Run
 from jplace._offload.runtime.mover import Mover
 from tests.offload.support import assert_close, layers, mlp, normal
 from tests.support import KIB
@@ -272,6 +272,6 @@ def test_run_does_what_a_hand_written_program_says(gpu):
         steps.append(Step(Runs.ON_DEVICE, to.nodes[-1:], [part], [made], **copies))
     Compiler(gpu.sharding).compile(steps, Progress("f"))
     program = Program(Graph([w], to.nodes, [result]), steps)
-    call = Call(Mover(jplace.Place(gpu)), Progress("f"), None, None)
+    call = CallState(Mover(jplace.Place(gpu)), Progress("f"), None, None)
     (found,) = Run(program, [(program.graph.inputs[0], HostArray(WEIGHTS[0]))], call, {}).results()
     np.testing.assert_array_equal(found.numpy(), -WEIGHTS[0])

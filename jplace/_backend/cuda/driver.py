@@ -19,7 +19,7 @@ _POOL_RESERVED = 5  # CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT.
 _START_TIMEOUT_S = 60
 
 
-class Card(NamedTuple):
+class DriverCard(NamedTuple):
     """`total_bytes` is what XLA takes its fraction of. NVML's total is a little higher."""
 
     uuid: str
@@ -34,7 +34,7 @@ def _driver() -> Any:
         return None
 
 
-def card(ordinal: int) -> Card | None:
+def card(ordinal: int) -> DriverCard | None:
     """None if there is no such card, or if CUDA has not started in this process."""
     driver = _driver()
     device, raw, total = ctypes.c_int(), ctypes.create_string_buffer(16), ctypes.c_size_t()
@@ -45,17 +45,17 @@ def card(ordinal: int) -> Card | None:
         or driver.cuDeviceTotalMem_v2(ctypes.byref(total), device)
     ):
         return None
-    return Card(str(uuid.UUID(bytes=raw.raw)), total.value)
+    return DriverCard(str(uuid.UUID(bytes=raw.raw)), total.value)
 
 
-def _started_cards() -> list[Card]:
-    cards: list[Card] = []
+def _started_cards() -> list[DriverCard]:
+    cards: list[DriverCard] = []
     while (found := card(len(cards))) is not None:
         cards.append(found)
     return cards
 
 
-def visible_cards(visible: str | None, order: str | None) -> list[Card]:
+def visible_cards(visible: str | None, order: str | None) -> list[DriverCard]:
     """The cards by ordinal, under those values of CUDA's variables. Empty if it does not answer.
 
     Does not start CUDA here, which would fix its variables and make a later fork unsafe.
@@ -66,7 +66,7 @@ def visible_cards(visible: str | None, order: str | None) -> list[Card]:
 
 
 @functools.cache
-def _cards_in_a_child(visible: str | None, order: str | None) -> list[Card]:
+def _cards_in_a_child(visible: str | None, order: str | None) -> list[DriverCard]:
     wanted = os.environ | {"CUDA_VISIBLE_DEVICES": visible, "CUDA_DEVICE_ORDER": order}
     with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
         listing = subprocess.check_output(
@@ -75,7 +75,7 @@ def _cards_in_a_child(visible: str | None, order: str | None) -> list[Card]:
             stderr=subprocess.DEVNULL,
             timeout=_START_TIMEOUT_S,
         )
-        return [Card(*fields) for fields in json.loads(listing)]
+        return [DriverCard(*fields) for fields in json.loads(listing)]
     return []
 
 

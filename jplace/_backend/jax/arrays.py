@@ -1,9 +1,15 @@
-"""Arrays that are not plain: unreduced ones, those that wrap another, and weakly typed ones."""
+"""Arrays that are not plain: PRNG keys, unreduced ones, wrappers and weakly typed ones."""
 
 import gc
 from typing import Any
 
 import jax
+import numpy as np
+
+
+def is_key(dtype: Any) -> bool:
+    """Whether it is a PRNG key's dtype, the one kind that NumPy does not have."""
+    return not isinstance(dtype, np.dtype)
 
 
 def is_unreduced(sharding: jax.sharding.Sharding) -> bool:

@@ -64,7 +64,7 @@ class Executable:
         except Exception:  # Whoever reads `module` is told why.
             return None
 
-    def closed_over_types(self) -> list[hlo.ArrayType]:
+    def closed_over_types(self) -> list[hlo.HloType]:
         """From JAX 0.12 the arrays that a function closed over are its first, unnamed arguments."""
         with contextlib.suppress(Exception):
             (entry,) = (

@@ -16,6 +16,9 @@ class Line(NamedTuple):
     number: int
     function: str
 
+    def __str__(self) -> str:
+        return f"{self.file}:{self.number} in {self.function}"
+
 
 @fast_path("raw call stacks")
 def _RAW() -> Callable[[], Stack | None]:

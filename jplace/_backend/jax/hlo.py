@@ -131,21 +131,21 @@ def parse(serialized: bytes) -> Message:
     return module
 
 
-class ArrayType(NamedTuple):
+class HloType(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
     is_on_host: bool
 
 
-def array_type(shape: Message) -> ArrayType:
+def array_type(shape: Message) -> HloType:
     dimensions, layout = tuple(shape.dimensions), shape.layout
     dtype, width = _TYPES.get(shape.type, _OTHER_TYPE)
     nbytes = -(-math.prod(dimensions) * (layout.element_bits or 8 * width) // 8)
-    return ArrayType(dimensions, dtype, nbytes, layout.memory_space == _HOST_SPACE)
+    return HloType(dimensions, dtype, nbytes, layout.memory_space == _HOST_SPACE)
 
 
-def array_types(shape: Message) -> list[ArrayType]:
+def array_types(shape: Message) -> list[HloType]:
     if shape.type != TUPLE:
         return [array_type(shape)]
     return [each for part in shape.parts for each in array_types(part)]

@@ -18,7 +18,7 @@ PREFIX = "jplace "
 _PATIENCE_S = 10.0
 
 
-class Owner(Protocol):
+class WorkerOwner(Protocol):
     """What the exit asks of whatever has workers."""
 
     name: str
@@ -30,7 +30,7 @@ class Owner(Protocol):
     def stop(self, *, cancel: bool) -> None: ...
 
 
-running: dict["Worker", Owner] = {}
+running: dict["Worker", WorkerOwner] = {}
 helpers: set[int] = set()  # Other threads that may be inside JAX, and end by themselves.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=running.clear)
@@ -73,7 +73,7 @@ class Worker:
         self._starting = threading.Lock()
         self._ended = Event()
 
-    def start(self, owner: Owner, work: Callable[[], None]) -> None:
+    def start(self, owner: WorkerOwner, work: Callable[[], None]) -> None:
         """Safe to repeat."""
 
         def start() -> None:
@@ -88,7 +88,7 @@ class Worker:
         else:
             start()
 
-    def _start(self, owner: Owner, work: Callable[[], None]) -> None:
+    def _start(self, owner: WorkerOwner, work: Callable[[], None]) -> None:
         running[self] = owner
         self.thread = threading.Thread(None, self._run, self.name, (work,), daemon=True)
         try:

@@ -9,7 +9,7 @@ import jax
 
 from jplace._backend import capacity, devices, host
 from jplace._backend.devices import Device
-from jplace._backend.error_texts import Failure
+from jplace._backend.error_texts import Shortage
 from jplace._backend.jax import executables
 from jplace._backend.jax.executables import Executable
 from jplace._backend.jax.frames import Line
@@ -26,7 +26,7 @@ _MOST_CANDIDATES = 8
 _MOST_SEARCHED_FOR_SCRATCH = 8
 
 
-class Program:
+class Suspect:
     def __init__(self, executable: Executable) -> None:
         self.executable = executable
         self.compiled_at: Line | None = origins.users_line(executable.stack)
@@ -58,7 +58,7 @@ def cards() -> list[Device]:
     return list(devices.topology().by_backend.get("cuda", []))
 
 
-def programs(error: BaseException, failure: Failure) -> list[Program]:
+def programs(error: BaseException, failure: Shortage) -> list[Suspect]:
     """Those that could have made the request, the likeliest first."""
     if failure.memory == "host" and failure.library:
         return with_too_much_scratch()
@@ -66,13 +66,13 @@ def programs(error: BaseException, failure: Failure) -> list[Program]:
         return []
     if failure.program is None and is_from_a_transfer(error):
         return []
-    candidates = [Program(each) for each in executables.live() if _is_large_enough(each, failure)]
+    candidates = [Suspect(each) for each in executables.live() if _is_large_enough(each, failure)]
     found = [each for each in candidates if _asks_for(each, failure)]
     lines, current = users_lines(error), current_place().device
     if not found:
         found = [each for each in candidates if _uploads(each, failure, lines)]
 
-    def rank(program: Program) -> tuple[bool, ...]:
+    def rank(program: Suspect) -> tuple[bool, ...]:
         executable = program.executable
         is_named = executable.name == failure.program
         return not is_named, program.compiled_at not in lines, current not in executable.devices
@@ -80,16 +80,16 @@ def programs(error: BaseException, failure: Failure) -> list[Program]:
     return sorted((p for p in found if p.executable.name != _UPLOAD), key=rank)[:_MOST_CANDIDATES]
 
 
-def first_to_fail(absent: Mapping[Program, Sequence[int]], failure: Failure) -> list[Program]:
+def first_to_fail(absent: Mapping[Suspect, Sequence[int]], failure: Shortage) -> list[Suspect]:
     """A program that takes a failed result fails with the same text, under its own name.
 
     `absent` has the bytes of each suspect's arguments that are in no live array.
     """
 
-    def takes_from(a: Program, b: Program) -> bool:
+    def takes_from(a: Suspect, b: Suspect) -> bool:
         return any(map(failure.could_be, set(absent[a]) & set(b.footprint.new_results or ())))
 
-    def is_later(a: Program) -> bool:
+    def is_later(a: Suspect) -> bool:
         return any(takes_from(a, b) and not takes_from(b, a) for b in absent)
 
     first = [each for each in absent if not is_later(each)] or list(absent)
@@ -107,7 +107,7 @@ def is_from_a_transfer(error: BaseException) -> bool:
     return any(frame.f_code.co_name == "device_put" for frame, _ in calls)
 
 
-def _is_large_enough(executable: Executable, failure: Failure) -> bool:
+def _is_large_enough(executable: Executable, failure: Shortage) -> bool:
     """Goes by what costs nothing to read."""
     if not any(_could_say(device, failure) for device in executable.devices):
         return False
@@ -116,20 +116,20 @@ def _is_large_enough(executable: Executable, failure: Failure) -> bool:
     return most >= (failure.nbytes or 0) - failure.precision - capacity.granule()
 
 
-def _could_say(device: Device, failure: Failure) -> bool:
+def _could_say(device: Device, failure: Shortage) -> bool:
     if failure.ordinal is not None:
         return devices.is_cuda(device) and device.local_hardware_id == failure.ordinal
     is_host = devices.lives_in_host_memory(device)
     return failure.memory is None or is_host == (failure.memory == "host")
 
 
-def _asks_for(program: Program, failure: Failure) -> bool:
+def _asks_for(program: Suspect, failure: Shortage) -> bool:
     footprint = program.footprint
     results = footprint.new_results or (footprint.sizes.results - footprint.sizes.donated,)
     return any(map(failure.could_be, (footprint.sizes.temporaries, *results)))
 
 
-def _uploads(program: Program, failure: Failure, lines: list[Line]) -> bool:
+def _uploads(program: Suspect, failure: Shortage, lines: list[Line]) -> bool:
     """A call uploads its host arguments, but so may any other code. This needs a second sign."""
     footprint = program.footprint
     if not any(failure.could_be(each.nbytes) for each in footprint.arguments or ()):
@@ -140,19 +140,19 @@ def _uploads(program: Program, failure: Failure, lines: list[Line]) -> bool:
     return program.compiled_at in lines or footprint.total_bytes > most
 
 
-def with_too_much_scratch() -> list[Program]:
+def with_too_much_scratch() -> list[Suspect]:
     """XLA's CPU library takes memory that is in none of XLA's figures, and gives no size."""
     newest = executables.live(_MOST_SEARCHED_FOR_SCRATCH)
     on_the_host = [each for each in newest if devices.lives_in_host_memory(each.devices[0])]
     available, found = host.memory()[0], []
-    for program in map(Program, on_the_host):
+    for program in map(Suspect, on_the_host):
         place = place_of_memory(program.executable.devices[0], devices.DEVICE_MEMORY)
         if (scratch := program.profile(place).scratch) and scratch.nbytes > available:
             found.append(program)
     return found
 
 
-def site(failure: Failure, found: Sequence[Program], everywhere: Sequence[PlaceReport]) -> Site:
+def site(failure: Shortage, found: Sequence[Suspect], everywhere: Sequence[PlaceReport]) -> Site:
     """The place that XLA names, else the program's, else the fullest that could have said this."""
     is_pinned = failure.memory in ("pinned", "staging")
     kind = devices.PINNED_MEMORY if is_pinned else devices.DEVICE_MEMORY

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from jplace._backend import error_texts
 from jplace._backend.cuda import nvml
-from jplace._backend.error_texts import Failure
+from jplace._backend.error_texts import Shortage
 from jplace._backend.jax import backends
 from jplace._base.sizes import GIB
 from jplace._diagnose.oom import culprit
@@ -32,7 +32,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(failures_in(error))
 
 
-def failures_in(error: BaseException) -> Iterator[tuple[BaseException, Failure]]:
+def failures_in(error: BaseException) -> Iterator[tuple[BaseException, Shortage]]:
     """Each lack of memory in `error`, with the error that says so."""
     todo, seen = [error], set()
     while todo:
@@ -48,7 +48,7 @@ def failures_in(error: BaseException) -> Iterator[tuple[BaseException, Failure]]
             todo.append(each.__cause__)
 
 
-def _failure_of(error: BaseException) -> Failure | None:
+def _failure_of(error: BaseException) -> Shortage | None:
     with contextlib.suppress(Exception):  # Even `str` runs the user's code.
         failure = error_texts.read(error)
         if failure is not None and (failure.is_certain or _is_plausible(failure)):
@@ -56,7 +56,7 @@ def _failure_of(error: BaseException) -> Failure | None:
     return None
 
 
-def _is_plausible(failure: Failure) -> bool:
+def _is_plausible(failure: Shortage) -> bool:
     if not backends.started():
         return False
     if failure.memory == "host":

@@ -1,12 +1,13 @@
 """The note that explains an out-of-memory error."""
 
-from jplace._backend.error_texts import Failure
+from jplace._backend.error_texts import Shortage
 from jplace._backend.jax import executables
 from jplace._base.errors import OutOfMemoryError, annotate
 from jplace._base.lifetime.blocks import Block, Scope
 from jplace._diagnose.oom.detection import failures_in
 from jplace._diagnose.oom.wording import paragraphs
 from jplace._place.place import Place
+from jplace._transfer import plan
 
 _HEADING = "jplace: where the memory is"
 
@@ -38,14 +39,14 @@ def explain(error: BaseException) -> None:
         _note(each, failure)
 
 
-def explain_as(error: BaseException, cause: BaseException) -> None:
-    explain(cause)
+@plan.explainers.append
+def _explain_transfer(error: OutOfMemoryError, cause: plan.Refusal | BaseException) -> None:
+    if isinstance(cause, plan.Refusal):
+        _note(error, Shortage(nbytes=cause.nbytes), cause.place)
+        return
+    explain(cause)  # The program that made the array failed, so its note is the one to show.
     for note in _ours(cause):
         annotate(error, note)
-
-
-def explain_refusal(error: BaseException, place: Place, nbytes: int) -> None:
-    _note(error, Failure(nbytes=nbytes), place)
 
 
 def explain_offloaded(error: BaseException, place: Place, nbytes: int | None = None) -> None:
@@ -56,7 +57,7 @@ def explain_offloaded(error: BaseException, place: Place, nbytes: int | None = N
         elif nbytes is not None or not any(" on gpu_pinned" in note for note in _ours(each)):
             for note in _ours(each):
                 each.__notes__.remove(note)
-            _note(each, Failure(nbytes=nbytes or failure.nbytes), place, is_offloaded=True)
+            _note(each, Shortage(nbytes=nbytes or failure.nbytes), place, is_offloaded=True)
 
 
 def _ours(error: BaseException) -> list[str]:
@@ -64,7 +65,7 @@ def _ours(error: BaseException) -> list[str]:
 
 
 def _note(
-    error: BaseException, failure: Failure, place: Place | None = None, is_offloaded: bool = False
+    error: BaseException, failure: Shortage, place: Place | None = None, is_offloaded: bool = False
 ) -> None:
     try:
         if not _ours(error) and (parts := paragraphs(error, failure, place, is_offloaded)):

@@ -8,7 +8,7 @@ from typing import Any
 from jplace._backend import capacity, devices
 from jplace._backend.cuda import nvml
 from jplace._backend.devices import Device
-from jplace._backend.error_texts import Failure
+from jplace._backend.error_texts import Shortage
 from jplace._backend.jax import buffers, caches
 from jplace._diagnose.programs.profile import Profile
 from jplace._diagnose.reports import processes
@@ -24,7 +24,7 @@ class Situation:
     """Read after the fact, so what has been freed since is not seen."""
 
     place: Place
-    failure: Failure
+    failure: Shortage
     everywhere: Sequence[PlaceReport]
     is_refusal: bool = False  # jplace refused, and obeys limits that XLA does not know.
     profile: Profile | None = None

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from jplace._backend import capacity, devices
 from jplace._backend.cuda import nvml
-from jplace._backend.error_texts import Failure
+from jplace._backend.error_texts import Shortage
 from jplace._backend.jax import backends
 from jplace._base.errors import OutOfMemoryError
 from jplace._base.sizes import format_bytes
 from jplace._diagnose.oom import advice, causes, culprit
-from jplace._diagnose.oom.culprit import Program
+from jplace._diagnose.oom.culprit import Suspect
 from jplace._diagnose.oom.situation import Situation
 from jplace._diagnose.programs import display
 from jplace._diagnose.reports import processes, render
@@ -21,7 +21,7 @@ from jplace._place.place import CPUPlace, Place
 
 
 def paragraphs(
-    error: BaseException, failure: Failure, place: Place | None, is_offloaded: bool
+    error: BaseException, failure: Shortage, place: Place | None, is_offloaded: bool
 ) -> list[str]:
     """`place` is given where jplace itself asked for the memory."""
     if not backends.started():
@@ -64,7 +64,7 @@ def paragraphs(
     return list(filter(None, parts))
 
 
-def _suspects(error: BaseException, failure: Failure, report: MemoryReport) -> list[Program]:
+def _suspects(error: BaseException, failure: Shortage, report: MemoryReport) -> list[Suspect]:
     found = culprit.programs(error, failure)
     if len(found) < 2:
         return found
@@ -73,7 +73,7 @@ def _suspects(error: BaseException, failure: Failure, report: MemoryReport) -> l
     return culprit.first_to_fail({p: cases[p].absent_arguments for p in too_large}, failure)
 
 
-def _with_program(program: Program, failure: Failure, report: MemoryReport) -> Situation:
+def _with_program(program: Suspect, failure: Shortage, report: MemoryReport) -> Situation:
     place = culprit.site(failure, [program], report.places).place
     profile = program.profile(place)
     return Situation(
@@ -129,7 +129,7 @@ def _summary(now: Situation) -> Iterator[str]:
         yield f"What was in the way has been freed since. At most, {peak} was in use."
 
 
-def _doubts(error: BaseException, now: Situation, found: Sequence[Program]) -> Iterator[str]:
+def _doubts(error: BaseException, now: Situation, found: Sequence[Suspect]) -> Iterator[str]:
     # An estimate compiles a program's twin, which is no other suspect.
     described = {_described(each, now.place): each for each in reversed(found)}
     chosen = _described(found[0], now.place)
@@ -147,13 +147,13 @@ def _doubts(error: BaseException, now: Situation, found: Sequence[Program]) -> I
         )
 
 
-def _described(program: Program, place: Place) -> str:
+def _described(program: Suspect, place: Place) -> str:
     profile = program.profile(place)
     made = [each for each in profile.holders if each.line]
     return f"{profile.name} with {causes.named(made[0])}" if made else profile.name
 
 
-def _with_call(text: str, program: Program) -> str:
+def _with_call(text: str, program: Suspect) -> str:
     if (line := program.compiled_at) is None:
         return text
     return f"{text}, first called at {origins.short_name(line.file)}:{line.number}"

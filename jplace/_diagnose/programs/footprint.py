@@ -7,11 +7,10 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-import jax
-
 from jplace._backend.jax import hlo
+from jplace._backend.jax.arrays import is_key
 from jplace._backend.jax.executables import Executable, Sizes
-from jplace._backend.jax.hlo import ArrayType
+from jplace._backend.jax.hlo import HloType
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +18,7 @@ class Footprint:
     """Pinned arrays are in `sizes.host` alone. The types are None if JAX does not give them."""
 
     sizes: Sizes
-    arguments: tuple[ArrayType, ...] | None = None
+    arguments: tuple[HloType, ...] | None = None
     new_results: tuple[int, ...] | None = None  # The bytes of those in no donated buffer.
 
     @property
@@ -53,7 +52,7 @@ class Footprint:
 
 def _shard_type(array: Any) -> tuple[tuple[int, ...], str]:
     shape = tuple(array.sharding.shard_shape(array.shape))
-    if jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
+    if is_key(array.dtype):
         return (*shape, array.dtype.itemsize // 4), "uint32"
     return shape, str(array.dtype)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jplace._backend.jax import hlo
 from jplace._backend.jax.frames import Line
 from jplace._backend.jax.hlo import Message
-from jplace._diagnose.programs.operations import Computation
+from jplace._diagnose.programs.operations import HloComputation
 from jplace._memory import origins
 
 FORWARD, BACKWARD = "forward", "backward"
@@ -47,7 +47,7 @@ class Lines:
         return self._found[number]
 
     def of_output(
-        self, instruction: Message, root: Message, fused: Computation | None, given: list[Origin]
+        self, instruction: Message, root: Message, fused: HloComputation | None, given: list[Origin]
     ) -> Origin:
         """The line that computed an output's values. `given` holds those of the operands."""
         stacking = None
@@ -72,7 +72,7 @@ class Lines:
         return Origin(found.line, self.own(instruction).phase or found.phase)
 
     def of_growth(
-        self, fused: Computation, root: Message, shape: tuple[int, ...], otherwise: Origin
+        self, fused: HloComputation, root: Message, shape: tuple[int, ...], otherwise: Origin
     ) -> Origin:
         """The line in a fusion that first combines small arrays into one as large as its output."""
         size, inside = math.prod(shape), fused.instructions
@@ -93,10 +93,10 @@ class Lines:
     @staticmethod
     def _sources(
         instruction: Message,
-        inside: Computation | None,
+        inside: HloComputation | None,
         given: list[Origin],
         inherited: list[Origin],
-    ) -> list[tuple[Message, Computation | None]]:
+    ) -> list[tuple[Message, HloComputation | None]]:
         part = slice(1, 2) if instruction.opcode == "dynamic-update-slice" else slice(None)
         if inside is None:
             inherited += given[part] if instruction.opcode != "fusion" else []

@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 
 from jplace._backend.jax import hlo
 from jplace._backend.jax.frames import Line
-from jplace._backend.jax.hlo import ArrayType, Message
+from jplace._backend.jax.hlo import HloType, Message
 from jplace._diagnose.programs import operations
 from jplace._diagnose.programs.lines import BACKWARD, FORWARD, Lines, Origin, is_stacking
-from jplace._diagnose.programs.operations import Computation, Output
+from jplace._diagnose.programs.operations import HloComputation, OutputBuffer
 
 _SAME_BUFFER = frozenset({"bitcast", "opt-barrier", "add-dependency", "domain"})
 _MOST_SOURCES = 8  # Keeps a sum of many arguments linear.
@@ -26,7 +26,7 @@ _GROWTH = 16  # A result this many times its largest operand comes from a broadc
 class Buffer:
     """It is alive from step `start` to step `end`, inclusive."""
 
-    type: ArrayType
+    type: HloType
     start: int
     end: int
     origin: Origin
@@ -165,7 +165,7 @@ class Liveness:
                 buffer.origin = origin  # XLA's own copies and zeros go by the line that reads them.
         return _arranged(shape, iter(made))
 
-    def _note_scratch(self, fused: Computation) -> None:
+    def _note_scratch(self, fused: HloComputation) -> None:
         inner = [each for each in fused.instructions.values() if each.id != fused.root.id]
         if products := [each for each in inner if each.opcode == "dot"]:
             largest = max(products, key=lambda each: hlo.array_type(each.shape).nbytes)
@@ -175,7 +175,7 @@ class Liveness:
                 self.scratch = [Buffer(type_, self.steps, self.steps, origin)] * len(alike)
 
     def _write(
-        self, type_: ArrayType, origin: Origin, output: Output, operands: list[Buffer | None]
+        self, type_: HloType, origin: Origin, output: OutputBuffer, operands: list[Buffer | None]
     ) -> Buffer:
         if output.updates is not None and (updated := operands[output.updates]) is not None:
             if origin.line is not None and updated.argument is None:
@@ -229,14 +229,14 @@ class Liveness:
         return self._buffers[-1]
 
 
-def _is_grown(result: ArrayType, operands: list[Buffer | None]) -> bool:
+def _is_grown(result: HloType, operands: list[Buffer | None]) -> bool:
     size = math.prod(result.shape)
     return all(_GROWTH * math.prod(each.type.shape) <= size for each in operands if each)
 
 
-def _computation(message: Message) -> Computation:
+def _computation(message: Message) -> HloComputation:
     instructions = {each.id: each for each in message.instructions}
-    return Computation(instructions, instructions[message.root])
+    return HloComputation(instructions, instructions[message.root])
 
 
 def _arranged(shape: Message, buffers: Iterator[Buffer]) -> Value:

@@ -17,12 +17,12 @@ _ELEMENTWISE = frozenset(
 _MAY_OVERWRITE = _ELEMENTWISE | {"sort", "all-reduce", "all-reduce-start"}
 
 
-class Computation(NamedTuple):
+class HloComputation(NamedTuple):
     instructions: Mapping[int, Message]  # By id, operands before their users.
     root: Message
 
 
-class Output(NamedTuple):
+class OutputBuffer(NamedTuple):
     """Operands are given by position."""
 
     root: Message  # The instruction that computes it: inside a fusion, that output's.
@@ -31,16 +31,16 @@ class Output(NamedTuple):
     may_overwrite: frozenset[int]  # Those that it reads in no other way.
 
 
-def outputs(instruction: Message, count: int, fused: Computation | None) -> list[Output]:
+def outputs(instruction: Message, count: int, fused: HloComputation | None) -> list[OutputBuffer]:
     """One for each of the `count` arrays that the instruction gives."""
     if fused is not None:
         found = _of_fusion(fused, count)
     elif instruction.opcode in IN_PLACE:
-        found = [Output(instruction, n, frozenset(), frozenset()) for n in range(count)]
+        found = [OutputBuffer(instruction, n, frozenset(), frozenset()) for n in range(count)]
     else:
         is_elementwise = instruction.opcode in _MAY_OVERWRITE
         operands = frozenset(range(len(instruction.operands) if is_elementwise else 0))
-        found = [Output(instruction, None, operands, operands)] * count
+        found = [OutputBuffer(instruction, None, operands, operands)] * count
     for alias in instruction.aliases:
         if len(alias.output) <= 1 and not alias.part:
             n = alias.output[0] if alias.output else 0
@@ -48,7 +48,7 @@ def outputs(instruction: Message, count: int, fused: Computation | None) -> list
     return found
 
 
-def _of_fusion(fused: Computation, count: int) -> list[Output]:
+def _of_fusion(fused: HloComputation, count: int) -> list[OutputBuffer]:
     inside, roots = fused.instructions, [fused.root] * count
     if fused.root.opcode == "tuple" and len(fused.root.operands) == count:
         roots = [inside[each] for each in fused.root.operands]
@@ -56,7 +56,7 @@ def _of_fusion(fused: Computation, count: int) -> list[Output]:
     for n, root in enumerate(roots):
         reached, mixed = _parameters_read(inside, root)
         updated = _updated_parameter(inside, root, n if root is fused.root else 0)
-        found.append(Output(root, updated, reached, reached - mixed))
+        found.append(OutputBuffer(root, updated, reached, reached - mixed))
     return found
 
 

@@ -29,7 +29,7 @@ from jplace._place.place import Place
 _LEAST_SHARE, _MOST_SHARE, _SLACK = 0.1, 1.25, 64 * KIB
 
 
-class Span(NamedTuple):
+class LiveRange(NamedTuple):
     """A buffer's life. The label is its line, or what it is."""
 
     start: int
@@ -47,7 +47,7 @@ class Profile:
     footprint: Footprint
     holders: tuple[ProgramHolder, ...]
     why_unread: str | None = None
-    spans: tuple[Span, ...] = ()
+    spans: tuple[LiveRange, ...] = ()
     peak_step: int = 0
     donors: tuple[tuple[str, int], ...] = ()  # Arguments worth donating, and what each would save.
     loop: str | None = None  # The line of the `scan` that keeps the most for the backward pass.
@@ -96,7 +96,7 @@ def _read(module: hlo.Message, footprint: Footprint, place: Place) -> Profile:
         place,
         footprint,
         tuple(sorted(holders, key=lambda holder: -holder.nbytes)),
-        spans=tuple(Span(b.start, b.end, b.type.nbytes, labels[groups[b]]) for b in buffers),
+        spans=tuple(LiveRange(b.start, b.end, b.type.nbytes, labels[groups[b]]) for b in buffers),
         peak_step=peak,
         donors=_donors(liveness),
         loop=loop and _line_text(loop),
@@ -133,7 +133,7 @@ def _remainder(
 
 
 def _line_text(line: Line) -> str:
-    return f"{origins.short_name(line.file)}:{line.number} in {line.function}"
+    return str(origins.shortened(line))
 
 
 def _label(group: Group) -> str:

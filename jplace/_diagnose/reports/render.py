@@ -4,6 +4,7 @@ import html
 import io
 from collections.abc import Collection, Sequence
 
+from jplace._backend.jax.frames import Line
 from jplace._base.sizes import format_bytes
 from jplace._diagnose.reports.records import MemoryHolder, PlaceReport
 
@@ -58,7 +59,9 @@ def type_of(holder: MemoryHolder) -> str:
 
 
 def line_of(holder: MemoryHolder) -> str:
-    return f"{holder.file}:{holder.line} in {holder.function}" if holder.file else "unknown"
+    if not holder.file:
+        return "unknown"
+    return str(Line(holder.file, holder.line or 0, holder.function or ""))
 
 
 def _any_counted(places: Sequence[PlaceReport]) -> bool:

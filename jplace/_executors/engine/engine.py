@@ -20,7 +20,7 @@ from jplace._executors.engine.checks import Vars
 from jplace._executors.engine.computing import Computation, needs_moving
 from jplace._executors.engine.operation import AsyncOperation, Deletion, Operation, Tidying
 from jplace._executors.engine.scheduler import Scheduler
-from jplace._executors.engine.tracing import Trace
+from jplace._executors.engine.tracing import ChromeTrace
 from jplace._executors.engine.variables import FnProperty, Operator, Var
 from jplace._executors.lanes import JobQueue, Lane
 from jplace._place.current import as_place, executing_place
@@ -426,7 +426,7 @@ class Engine(abc.ABC):
 
     def _trace(self, scope: Scope, path: str | os.PathLike[str]) -> None:
         self._before_waiting()
-        scheduler, trace = self._scheduler, Trace()
+        scheduler, trace = self._scheduler, ChromeTrace()
         file = open(path, "w", encoding="utf-8")  # noqa: SIM115  # Now: a bad path costs no run.
         scope.undo(file.close)
         scope.undo(scheduler.traces.pop, trace, None)

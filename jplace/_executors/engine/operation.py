@@ -2,18 +2,36 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from jplace._backend.jax import thread_state
 from jplace._base.errors import ArgumentError, EngineError
 from jplace._executors import outcomes
+from jplace._executors.engine.tracing import ChromeTrace, Span
 from jplace._executors.engine.variables import Failure, Var
 from jplace._executors.lanes import Job, JobQueue, Lane
 
-if TYPE_CHECKING:
-    from jplace._executors.engine.scheduler import Scheduler
-    from jplace._executors.engine.tracing import Trace
+
+class Inside(threading.local):
+    """The operation that this thread is running."""
+
+    operation: Operation | None = None
+
+
+class Supervisor(Protocol):
+    """What an operation reads from its scheduler, and reports to it."""
+
+    aborted: bool
+    ever_failed: bool
+    inside: Inside
+    run_inline: Callable[[], None]
+
+    def returned(self, op: Operation) -> None: ...
+    def returned_on_worker(self, op: Operation) -> None: ...
+    def pass_on_interrupt(self, op: Operation) -> None: ...
+    def completed(self, op: Operation, error: BaseException | None) -> bool: ...
 
 
 class Operation(Job):
@@ -46,12 +64,12 @@ class Operation(Job):
     # Set by the scheduler.
     order: int
     blockers: int  # How many of its vars have not been granted yet.
-    traces: tuple[Trace, ...]
+    traces: tuple[ChromeTrace, ...]
     failure: Failure | None  # What it marks its vars with, once it has ended.
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: Supervisor,
         fn: Callable[..., Any],
         reads: Collection[Var],
         writes: Collection[Var],
@@ -103,7 +121,7 @@ class Operation(Job):
         if self.scheduler.ever_failed:
             self.inherited = self.inherited_failure()
             self.skipped = self.inherited is not None and not self.always
-        spans = [trace.begin(self) for trace in self.traces] if self.traces else ()
+        spans = self._begin_spans() if self.traces else ()
         try:
             self.started = True
             if not self.skipped:
@@ -115,6 +133,10 @@ class Operation(Job):
         for span in spans:
             span.end("skipped" if self.skipped else "done" if self.error is None else "failed")
         del self
+
+    def _begin_spans(self) -> list[Span]:
+        on_worker = isinstance(self.lane, Lane)
+        return [trace.begin(self.name, self.reads, self.writes, on_worker) for trace in self.traces]
 
     def _call(self) -> None:
         if (result := self.fn()) is not None:

@@ -13,7 +13,6 @@ Guarantees:
 
 import dataclasses
 import math
-import threading
 import time
 from collections.abc import Callable, Collection
 from typing import Any
@@ -22,13 +21,9 @@ from jplace._base.errors import EngineError, annotate
 from jplace._base.lifetime.monitor import Monitor, Repairable, change
 from jplace._executors.engine import timeouts
 from jplace._executors.engine.abandonment import Unseen
-from jplace._executors.engine.operation import Deletion, Operation
-from jplace._executors.engine.tracing import Trace
+from jplace._executors.engine.operation import Deletion, Inside, Operation
+from jplace._executors.engine.tracing import ChromeTrace
 from jplace._executors.engine.variables import Failure, Var
-
-
-class _Inside(threading.local):
-    operation: Operation | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,12 +37,12 @@ class _Wait:
 class Scheduler(Repairable):
     def __init__(self, max_pending: int | None, run_inline: Callable[[], None]) -> None:
         super().__init__(Monitor())
-        self.inside = _Inside()
+        self.inside = Inside()
         self.run_inline = run_inline
         self.closed = False
         self.ever_failed = self._ever_deleted = False
         self.unseen = Unseen()
-        self.traces: dict[Trace, None] = {}
+        self.traces: dict[ChromeTrace, None] = {}
         self._max_pending = float("inf") if max_pending is None else max_pending
         self._pending: dict[int, Operation] = {}
         self._active: set[Operation] = set()  # Those in a lane, or whose function is running.

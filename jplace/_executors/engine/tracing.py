@@ -6,21 +6,19 @@ import json
 import os
 import threading
 import time
-from typing import TYPE_CHECKING, Any, TextIO
+from collections.abc import Iterable
+from typing import Any, TextIO
 
-from jplace._executors.lanes import Lane
-
-if TYPE_CHECKING:
-    from jplace._executors.engine.operation import Operation
+from jplace._executors.engine.variables import Var
 
 
 class Span:
-    def __init__(self, op: Operation, row: str) -> None:
+    def __init__(self, name: str, reads: Iterable[Var], writes: Iterable[Var], row: str) -> None:
         self.row = row
-        self.name = op.name
+        self.name = name
         self.details: dict[str, Any] = {
-            "reads": [var.name for var in op.reads],
-            "writes": [var.name for var in op.writes],
+            "reads": [var.name for var in reads],
+            "writes": [var.name for var in writes],
             "status": "running",
         }
         self.began = time.perf_counter()
@@ -31,15 +29,16 @@ class Span:
         self.details["status"] = status
 
 
-class Trace:
+class ChromeTrace:
     def __init__(self) -> None:
         self._origin = time.perf_counter()
         self._spans: list[Span] = []
 
-    def begin(self, op: Operation) -> Span:
-        on_worker = isinstance(op.lane, Lane)
+    def begin(
+        self, name: str, reads: Iterable[Var], writes: Iterable[Var], on_worker: bool
+    ) -> Span:
         row = threading.current_thread().name.removeprefix("jplace ") if on_worker else "caller"
-        span = Span(op, row)
+        span = Span(name, reads, writes, row)
         self._spans.append(span)
         return span
 

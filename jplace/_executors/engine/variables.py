@@ -7,13 +7,10 @@ import dataclasses
 import enum
 from collections.abc import Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jplace._base.errors import EngineError
 from jplace._place.place import Place
-
-if TYPE_CHECKING:
-    from jplace._executors.engine.operation import Operation
 
 
 class FnProperty(enum.Enum):
@@ -80,7 +77,8 @@ class Var:
         self._deleted = False
         self._failure: Failure | None = None
         self._users = 0  # How many reads hold it; -1 while a write does.
-        self._queue: collections.deque[tuple[Operation, bool]] = collections.deque()
+        # The operations that wait for it, and whether each writes.
+        self._queue: collections.deque[tuple[Any, bool]] = collections.deque()
         # For `compute`, about the value that the last pushed write will leave.
         self._copies: dict[tuple[Place, bool], Var] | None = None
         self._home: Place | None = None

@@ -1,15 +1,13 @@
 """Flax NNX modules across the trace, by the protocol that NNX's own transformations use."""
 
 import importlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from jplace._base.lifetime.blocks import Block, Scope
+from jplace._base.trees.nnx import module_lock
 
 _TAG = "jplace.offload"
-# NNX empties a module for a moment as it updates it, and several functions may share one.
-_lock = threading.RLock()
 
 
 def _nnx() -> Any:
@@ -34,7 +32,7 @@ def _leave(entered: list[Any]) -> None:
 
 def split(modules: Any, *, is_tracked: bool = True) -> tuple[Any, Any]:
     """The static part, and a tree of the arrays. Its first keys are those of `modules`."""
-    with _lock:
+    with module_lock:
         context = _nnx().split_context(_TAG if is_tracked else None)
         return _within(context, lambda inside: inside.split(modules))  # type: ignore[no-any-return]
 
@@ -45,7 +43,7 @@ def merge(static: Any, state: Any, *, is_inside: bool, is_tracked: bool = True) 
     def merged() -> Any:
         return _within(_nnx().merge_context(*arguments), lambda inside: inside.merge(static, state))
 
-    with _lock:
+    with module_lock:
         try:
             return merged()
         except KeyboardInterrupt:

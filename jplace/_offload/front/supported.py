@@ -17,12 +17,6 @@ def stacks_of(eqn: Any, around: tuple[Stack, ...]) -> tuple[Stack, ...]:
     return (eqn.source_info.traceback, *around) if eqn.source_info.traceback else around
 
 
-def line_of(stacks: tuple[Stack, ...]) -> str | None:
-    lines = list(filter(None, map(origins.users_line, stacks)))
-    line = min(lines, key=lambda line: not origins.is_users(line.file), default=None)
-    return line and f"{origins.short_name(line.file)}:{line.number} in {line.function}"
-
-
 def refuse_transformation(name: str) -> NoReturn:
     raise UnsupportedError(
         f"offload({name}) was called under jit, grad, vmap or another transformation, but it plans "
@@ -48,7 +42,7 @@ def check(
         )
     for eqn in jaxpr.eqns:
         if (problem := _problem(eqn)) is not None:
-            where = line_of(stacks_of(eqn, around)) or name
+            where = origins.label(*stacks_of(eqn, around)) or name
             raise UnsupportedError(f"{where} uses {eqn.primitive.name}, {problem}")
         for each in jaxprs.inner(eqn.params):
             check(each, name, stacks_of(eqn, around), seen)

@@ -1,16 +1,15 @@
 """What a device's allocator may take beyond the bytes that it is asked for.
 
-XLA's pool hands out a free chunk whole if the rest of it would be smaller than both the request and
-128 MiB. So an array that comes and goes among others may take twice its size. Arrays that are
-allocated together lie side by side, and are padded only at the ends of the pool's regions.
+In XLA's pool, an array that comes and goes among others may take twice its size (see
+`bfc.MOST_PADDING`). Arrays that are allocated together lie side by side, and are padded only at the
+ends of the pool's regions.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jplace._base.sizes import MIB
-
-_GRANULE = 256
+from jplace._backend.capacity import BFC_GRANULE
+from jplace._memory import bfc
 
 
 class Allocator(NamedTuple):
@@ -27,9 +26,9 @@ class Allocator(NamedTuple):
 
 
 EXACT = Allocator()
-XLA_POOL = Allocator(most_padding=128 * MIB, reserved_share=1 / 16)
+XLA_POOL = Allocator(most_padding=bfc.MOST_PADDING, reserved_share=1 / 16)
 
 
 def rounded(nbytes: int) -> int:
-    """XLA's GPU allocator rounds each array up to this."""
-    return -(-nbytes // _GRANULE) * _GRANULE
+    """The size that XLA's GPU allocator rounds an array up to."""
+    return -(-nbytes // BFC_GRANULE) * BFC_GRANULE

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jplace._backend.jax.arrays import is_key
 from jplace._backend.jax.frames import Stack
 from jplace._offload.ir.allocator import EXACT, Allocator, rounded
 from jplace._offload.ir.boxes import Box, Shape, whole
@@ -78,10 +79,6 @@ class Value:
 
 def cost_of(values: Iterable[Value]) -> int:
     return sum(value.cost for value in values)
-
-
-def is_key(dtype: Any) -> bool:
-    return not isinstance(dtype, np.dtype)
 
 
 def stored_type(shape: Shape, dtype: Any) -> tuple[Shape, np.dtype]:

@@ -12,17 +12,18 @@ import jax
 
 from jplace._backend import devices
 from jplace._backend.jax import thread_state
+from jplace._backend.jax.arrays import is_key
 from jplace._executors.lanes import Lane
-from jplace._executors.submissions import Call
+from jplace._executors.submissions import Submission
 from jplace._offload.ir.allocator import rounded
-from jplace._offload.ir.graph import Home, Value, is_key, stored_type
+from jplace._offload.ir.graph import Home, Value, stored_type
 from jplace._offload.ir.program import Step
 from jplace._offload.progress import Progress
 
 _MOST_THREADS = 8
 
 
-class Executable:
+class CompiledSegment:
     def __init__(self, compiled: Any, jitted: Any, donated_bytes: int) -> None:
         self._compiled, self._jitted = compiled, jitted
         memory = compiled.memory_analysis()
@@ -49,7 +50,7 @@ class Compiler:
         # A GPU's compiler tunes kernels on the card, with its memory, and must time them alone.
         is_cpu = all(map(devices.lives_in_host_memory, sharding.device_set))
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if is_cpu else 1
-        self._known: weakref.WeakValueDictionary[Hashable, Executable]
+        self._known: weakref.WeakValueDictionary[Hashable, CompiledSegment]
         self._known = weakref.WeakValueDictionary()
 
     def compile(self, steps: list[Step], progress: Progress) -> None:
@@ -68,11 +69,11 @@ class Compiler:
             for key in progress.track("Lowering", missing):
                 lowered = jitted[key].lower(*self._types(sharing[key][0]))
                 lane.start()
-                lane.put(call := Call(lowered.compile, thread_state.capture()), len(futures))
+                lane.put(call := Submission(lowered.compile, thread_state.capture()), len(futures))
                 futures[key] = call.future
             for key in progress.track("Compiling", missing):
                 donated_bytes = sum(value.nbytes for value in sharing[key][0].donated)
-                executable = Executable(futures[key].result(), jitted[key], donated_bytes)
+                executable = CompiledSegment(futures[key].result(), jitted[key], donated_bytes)
                 found[key] = self._known[key] = executable
         finally:
             lane.stop(cancel=True)

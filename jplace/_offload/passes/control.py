@@ -29,7 +29,7 @@ Operand: TypeAlias = Value | Cell
 Body: TypeAlias = Callable[["Flattener", list[Value]], list[Value]]
 
 
-class Kind(enum.Enum):
+class ControlKind(enum.Enum):
     COND = enum.auto()  # Takes the branch's number, then the constants.
     WHILE = enum.auto()  # Takes whether to start. Its body also gives whether to go on.
     SCAN = enum.auto()  # Takes arrays to slice last. Its body also gives slices to stack.
@@ -40,7 +40,7 @@ class Control:
     """A body's inputs are the node's, less a first one that only steers: constants, then what is
     carried. Its results and the node's outputs start with what is carried."""
 
-    kind: Kind
+    kind: ControlKind
     bodies: Sequence[Body]
     constants: int
     carried: int = 0
@@ -50,7 +50,7 @@ class Control:
     @property
     def first(self) -> int:
         """The position of a body's first input among the node's."""
-        return 0 if self.kind is Kind.SCAN else 1
+        return 0 if self.kind is ControlKind.SCAN else 1
 
     def carry_position(self, output: int) -> int | None:
         return self.first + self.constants + output if output < self.carried else None
@@ -113,7 +113,7 @@ def _cond(to: "Flattener", eqn: Any, operands: list[Any]) -> list[Value]:
 
         return body
 
-    control = Control(Kind.COND, list(map(body_of, branches)), len(closure.inputs))
+    control = Control(ControlKind.COND, list(map(body_of, branches)), len(closure.inputs))
     return closure.add(to, eqn, control, [operands[0], *closure.inputs])
 
 
@@ -133,7 +133,9 @@ def _while(to: "Flattener", eqn: Any, operands: list[Any]) -> list[Value]:
         goes_on = to.inline(test, [*inner[:tested], *new])
         return [*map(value_of, cells), *new, *goes_on]
 
-    control = Control(Kind.WHILE, [body], len(closure.values), len(closure.cells) + len(carry))
+    control = Control(
+        ControlKind.WHILE, [body], len(closure.values), len(closure.cells) + len(carry)
+    )
     return closure.add(to, eqn, control, [starts, *closure.inputs, *carry])
 
 
@@ -172,7 +174,7 @@ def _scan(to: "Flattener", eqn: Any, operands: list[Any]) -> list[Value]:
 
     counts = len(closure.values), len(closure.cells) + carried
     inputs = [*closure.inputs, *carry, Value((length,), numbers.dtype, Home.HOST, numbers)]
-    control = Control(Kind.SCAN, [body], *counts, length, reverse)
+    control = Control(ControlKind.SCAN, [body], *counts, length, reverse)
     return closure.add(to, eqn, control, [*inputs, *streamed])
 
 
@@ -193,8 +195,8 @@ def assign_homes(graph: Graph, limits: Limits) -> None:
         if node.op.runs is not Runs.AS_CONTROL:
             continue
         control = control_of(node)
-        count = len(node.outputs) if control.kind is Kind.COND else control.carried
-        left = limits.tile if control.kind is Kind.COND else limits.kept
+        count = len(node.outputs) if control.kind is ControlKind.COND else control.carried
+        left = limits.tile if control.kind is ControlKind.COND else limits.kept
         for output in sorted(node.outputs[:count], key=lambda value: value.cost):
             left -= output.cost
             if left < 0 and output.home is Home.TEMPORARY:
@@ -225,7 +227,7 @@ def input_homes(node: Node, graph: Graph, limits: Limits) -> list[Home]:
         if not value.is_on_host and value.cost <= left:
             left -= value.cost
             homes[position] = Home.LITERAL if value.home is Home.LITERAL else Home.DEVICE
-        elif control.kind is not Kind.COND or value.home is Home.STABLE:
+        elif control.kind is not ControlKind.COND or value.home is Home.STABLE:
             homes[position] = Home.STABLE
     for position in donations(node, graph).values():
         homes[position] = Home.DEVICE

@@ -12,7 +12,7 @@ from collections.abc import Collection
 from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.boxes import Box
 from jplace._offload.ir.graph import Graph, Home, Limits, Node, Result, Runs, Value
-from jplace._offload.passes.control import Kind, control_of
+from jplace._offload.passes.control import ControlKind, control_of
 
 _OVERWRITING = ops.ELEMENTWISE | ops.UPDATES | {"scan", "while", "cond"}
 
@@ -76,7 +76,7 @@ def _overwritable(node: Node, output: Value, limits: Limits) -> list[Value]:
     found = [x for x in node.inputs if (x.shape, x.dtype) == (output.shape, output.dtype)]
     if node.op.runs is Runs.AS_CONTROL:
         control = control_of(node)
-        if control.kind is not Kind.COND:
+        if control.kind is not ControlKind.COND:
             position = control.carry_position(node.outputs.index(output))
             found = [] if position is None else [node.inputs[position]]
         return [value for value in found if node.inputs.count(value) == 1]

@@ -17,7 +17,7 @@ from jplace._offload.ir import boxes
 from jplace._offload.ir.boxes import Box
 from jplace._offload.ir.graph import Home, Runs, Value, cost_of
 from jplace._offload.ir.program import Program, Step, Write
-from jplace._offload.passes.control import Kind, control_of
+from jplace._offload.passes.control import ControlKind, control_of
 
 _SHORT_GAP = 2  # Steps.
 _SMALL = 64 * KIB  # Below this, a copy costs its latency and not its bytes.
@@ -147,7 +147,7 @@ def _make_room_for_bodies(timeline: _Timeline, steps: list[Step]) -> list[tuple[
             continue
         least = step.temporary_bytes
         most = least + timeline.room - int(timeline.used[n])
-        if control_of(step.nodes[0]).kind is Kind.COND:
+        if control_of(step.nodes[0]).kind is ControlKind.COND:
             branches.append((n, step, taken := min(most, 3 * least)))
         else:
             place(step.bodies[0], most, most, has_bus=timeline.has_bus)
@@ -174,7 +174,7 @@ def all_residents(program: Program) -> Iterator[Value]:
     """What stays on the device after a run: the program's own residents, and its branches'."""
     yield from program.residents
     for step in program.steps:
-        if step.runs is Runs.AS_CONTROL and control_of(step.nodes[0]).kind is Kind.COND:
+        if step.runs is Runs.AS_CONTROL and control_of(step.nodes[0]).kind is ControlKind.COND:
             for body in step.bodies:
                 yield from all_residents(body)
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from jplace._backend import devices
 from jplace._base.errors import OutOfMemoryError
 from jplace._base.sizes import GIB, KIB, MIB, format_bytes
-from jplace._offload.front.supported import line_of
+from jplace._memory import origins
 from jplace._offload.front.trace import Trace
 from jplace._offload.ir.allocator import EXACT, XLA_POOL, Allocator
 from jplace._offload.ir.graph import (
@@ -34,7 +34,7 @@ from jplace._offload.ir.graph import (
 from jplace._offload.ir.program import Program, Step
 from jplace._offload.passes import control, results
 from jplace._offload.passes.compiler import Compiler
-from jplace._offload.passes.control import Kind
+from jplace._offload.passes.control import ControlKind
 from jplace._offload.passes.cut import cut
 from jplace._offload.passes.in_place import update_in_place
 from jplace._offload.passes.lower import Flattener, HomeOf, flatten
@@ -80,7 +80,7 @@ class Planner:
             types = ", ".join(map(repr, (x for x in node.inputs if x.shape)))
             operands = f" of {types}" if types else ""
             cause = (
-                f"{line_of(node.stack) or 'one operation'} ({node.op.name}{operands}, giving "
+                f"{origins.label(*node.stack) or 'one operation'} ({node.op.name}{operands}, giving "
                 f"{', '.join(map(repr, node.outputs))}) cannot be cut into pieces that small"
             )
         enough = self._enough(trace, placement, max(needed, budget + 1))
@@ -180,7 +180,7 @@ class Planner:
             for n, (result, output) in enumerate(zip(inside.results, node.outputs, strict=False)):
                 if n in donations:
                     result.donor = inputs[donations[n]]
-                elif flow.kind is Kind.COND:
+                elif flow.kind is ControlKind.COND:
                     result.on_device = not output.is_on_host
             try:
                 step.bodies.append(self._program(inside, inner))

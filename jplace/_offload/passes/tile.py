@@ -14,6 +14,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from jplace._backend.jax.arrays import is_key
 from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.boxes import Box, Range
 from jplace._offload.ir.graph import (
@@ -26,7 +27,6 @@ from jplace._offload.ir.graph import (
     Runs,
     TooSmallError,
     Value,
-    is_key,
 )
 from jplace._offload.passes import control
 from jplace._offload.passes.tile_index import Deferred, Pieces

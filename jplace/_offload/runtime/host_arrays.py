@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from jplace._backend import devices
+from jplace._backend.jax.arrays import is_key
 from jplace._base.lifetime.atomic import on_death
 from jplace._memory.pinned import MOST_SENDS
 from jplace._offload.ir import boxes
 from jplace._offload.ir.graph import Reshape, Slice
 from jplace._transfer.destination import NUMPY
-from jplace._transfer.leaves import is_key
 from jplace._transfer.plan import execute, plan_transfer
 from jplace._transfer.routes import downloads
 from jplace._transfer.sources import Source, SourceTree, of_array
@@ -121,7 +121,7 @@ class HostArray:
             if isinstance(self.data, np.ndarray):
                 return self.data
             if None not in self._views:
-                self._views[None] = as_numpy([self.data])[0]
+                self._views[None] = read_on_host([self.data])[0]
             return self._views[None]
         step, known = self.path[-1], self._parent._views
         if step not in known:  # Kept: a reshape may have to copy.
@@ -142,7 +142,7 @@ def _trailing_axes(array: np.ndarray, shape: tuple[int, ...]) -> tuple[int, ...]
 
 
 def raw(array: Any) -> Any:
-    return jax.random.key_data(array) if is_key(array) else array
+    return jax.random.key_data(array) if is_key(array.dtype) else array
 
 
 def tree_of(sources: list[Source]) -> SourceTree:
@@ -150,8 +150,8 @@ def tree_of(sources: list[Source]) -> SourceTree:
     return SourceTree(jax.tree.structure([0] * len(datas)), datas, sources)
 
 
-def as_numpy(arrays: list[Any]) -> list[np.ndarray]:
-    """Of JAX arrays anywhere. Those that are in host memory are not copied."""
+def read_on_host(arrays: list[Any]) -> list[np.ndarray]:
+    """JAX arrays as NumPy arrays. Unlike `to_numpy`, it gives views of pinned arrays."""
     arrays = list(map(raw, arrays))
     if all(map(_is_in_one_pinned_buffer, arrays)):
         return downloads.views_of_pinned(arrays)

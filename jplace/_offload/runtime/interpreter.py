@@ -13,7 +13,7 @@ import numpy as np
 from jplace._offload.ir import boxes
 from jplace._offload.ir.graph import Home, Runs, Value, stored_type
 from jplace._offload.ir.program import Program, Step
-from jplace._offload.passes.control import Kind, control_of
+from jplace._offload.passes.control import ControlKind, control_of
 from jplace._offload.passes.placement import all_residents
 from jplace._offload.progress import Progress
 from jplace._offload.runtime import host_results, loops
@@ -23,7 +23,7 @@ from jplace._transfer import parallel
 
 
 @dataclasses.dataclass
-class Call:
+class CallState:
     """What the runs of one call share."""
 
     mover: Mover
@@ -38,7 +38,7 @@ class Run:
         self,
         program: Program,
         inputs: Iterable[tuple[Value, Array]],
-        call: Call,
+        call: CallState,
         resident: Mapping[Value, jax.Array],
     ) -> None:
         """`resident` has the inputs that an earlier run has left on the device."""
@@ -208,10 +208,10 @@ class Run:
         def run(body: Program, inputs: list[Array]) -> list[Array]:
             return Run(body, zip(body.graph.inputs, inputs, strict=True), self._call, {}).results()
 
-        if control.kind is Kind.COND:
+        if control.kind is ControlKind.COND:
             return run(step.bodies[int(self._numpy(node.inputs[0]))], operands)
         once = functools.partial(run, step.bodies[0])
-        if control.kind is Kind.WHILE:
+        if control.kind is ControlKind.WHILE:
             outputs = loops.run_while(once, node, self.on_host(node.inputs[0]), operands)
         else:
             outputs = loops.run_scan(once, node, operands)

@@ -9,7 +9,7 @@ from jplace._backend import devices
 from jplace._backend.fence import Fence, order_copies_first
 from jplace._base.errors import OutOfMemoryError
 from jplace._offload.ir.graph import Value, stored_type
-from jplace._offload.runtime.host_arrays import Copies, HostArray, Path, as_numpy, raw, tree_of
+from jplace._offload.runtime.host_arrays import Copies, HostArray, Path, raw, read_on_host, tree_of
 from jplace._place.place import GPUPinnedPlace, Place
 from jplace._transfer import staging
 from jplace._transfer.destination import Destination, place_destination
@@ -21,7 +21,7 @@ class Mover:
     def __init__(self, place: Place) -> None:
         self.device = place.device
         self._to = place_destination(place)
-        self.has_bus = self._to.is_accelerator
+        self._has_bus = self._to.is_accelerator
         has_pinned = self._to.is_cuda and devices.has_pinned_memory(self.device)
         self._pinned = place_destination(GPUPinnedPlace(place.device_id)) if has_pinned else None
         self._residents: dict[Value, tuple[Copies, Path]] = {}
@@ -69,13 +69,13 @@ class Mover:
         """Unless it `is_kept`, the result may share the memory of a device in host memory."""
         if array.sharding.memory_kind == devices.PINNED_MEMORY:
             return HostArray(array.block_until_ready())
-        (data,) = as_numpy([array])
-        if is_kept and not self.has_bus:
+        (data,) = read_on_host([array])
+        if is_kept and not self._has_bus:
             (data,) = staging.snapshot([(data, data.dtype)])
         return HostArray(data)
 
     def before_kernel(self) -> None:
-        if self._has_queued and self.has_bus:
+        if self._has_queued and self._has_bus:
             order_copies_first(self.device)
         self._has_queued = False
 

@@ -11,16 +11,17 @@ import numpy as np
 
 from jplace._backend import devices
 from jplace._backend.jax import thread_state
+from jplace._backend.jax.arrays import is_key
 from jplace._base.errors import TransferError, annotate
 from jplace._offload.front.arguments import ArrayType
 from jplace._offload.front.trace import Trace
-from jplace._offload.ir.graph import Home, Value, is_key
+from jplace._offload.ir.graph import Home, Value
 from jplace._offload.ir.program import Program
 from jplace._offload.passes.planner import Placement, donors_of
 from jplace._offload.progress import Progress
 from jplace._offload.runtime import host_results
 from jplace._offload.runtime.host_arrays import Array, Copies, HostArray, Memo, cannot_change, raw
-from jplace._offload.runtime.interpreter import Call, Run
+from jplace._offload.runtime.interpreter import CallState, Run
 from jplace._offload.runtime.mover import Mover
 from jplace._place.place import Place
 from jplace._transfer import parallel
@@ -120,18 +121,16 @@ class Runner:
 
         def reclaim(value: Value) -> np.ndarray | None:
             array = donated.get(value)
-            return (
-                None
-                if array is None or host_results.own_data(array) is None
-                else host_results.reclaim(array)
-            )
+            if array is None or host_results.own_data(array) is None:
+                return None
+            return host_results.reclaim(array)
 
-        run = Run(program, given, Call(self._mover, progress, constant, reclaim), unchanged)
+        run = Run(program, given, CallState(self._mover, progress, constant, reclaim), unchanged)
         del given, unchanged
         if is_first:
             self._mover.keep_only((value, run.on_host(value)) for value in program.residents)
         self._last, self._mover.may_pin_weights = program, True
-        found = run.results() if self._mover.has_bus else parallel.beside_kernels(run.results)
+        found = run.results()
         self._mover.release_changeable()
         return self._handed_back(program, trace, found, donated)
 

@@ -6,8 +6,8 @@ from typing import Any, TypeAlias
 import jax
 
 from jplace._backend.jax import arrays
+from jplace._backend.jax.arrays import is_key
 from jplace._transfer.destination import NUMPY, Destination, destination_of
-from jplace._transfer.leaves import is_key
 from jplace._transfer.routes import device_copies
 from jplace._transfer.sources import Owner, Source, of_array
 
@@ -17,19 +17,19 @@ Leg: TypeAlias = Callable[[list[Source], Any, bool], list[Any]]
 
 def through_host(leg: Leg, sources: list[Source], to: Destination) -> list[Any]:
     to = destination_of(to.sharding, False, to.format)  # These arrays are whole, not parts.
-    raw = [jax.random.key_data(s.data) if is_key(s.data) else s.data for s in sources]
+    raw = [jax.random.key_data(s.data) if is_key(s.data.dtype) else s.data for s in sources]
     read = leg([of_array(0, array) for array in raw], NUMPY, True)
     hosts = list(map(_on_host, sources, read))
     return [
         jax.random.wrap_key_data(array, impl=jax.random.key_impl(s.data))
-        if is_key(s.data)
+        if is_key(s.data.dtype)
         else array
         for s, array in zip(sources, leg(hosts, to, True), strict=True)
     ]
 
 
 def _on_host(source: Source, array: Any) -> Source:
-    dtype = array.dtype if is_key(source.data) else source.dtype
+    dtype = array.dtype if is_key(source.data.dtype) else source.dtype
     # A read-only result may be a view of the source.
     owner = Owner.PRIVATE if array.flags.writeable and array.dtype == dtype else Owner.CALLER
     return Source(source.position, array, dtype, source.weak, owner)

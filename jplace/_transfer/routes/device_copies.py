@@ -7,10 +7,9 @@ import jax
 
 from jplace._backend import devices
 from jplace._backend.jax import copies, thread_state
-from jplace._backend.jax.arrays import reduced
+from jplace._backend.jax.arrays import is_key, reduced
 from jplace._memory import ledger
 from jplace._transfer.destination import Destination
-from jplace._transfer.leaves import is_key
 from jplace._transfer.sources import Source
 
 
@@ -46,7 +45,7 @@ def reshard(sources: list[Source], to: Destination) -> list[jax.Array]:
 def _resharded(array: Any, to: Destination) -> jax.Array:
     """JAX's resharding cannot change the memory kind, and shares the shards that stay put."""
     source = array.sharding
-    if copies.REWRAP.found is not None and not is_key(array):  # It may go through the host.
+    if copies.REWRAP.found is not None and not is_key(array.dtype):  # It may go through the host.
         array = copies.reading_alias(array)
     with intact([array]):
         result: jax.Array = jax.device_put(array, to.sharding.with_memory_kind(source.memory_kind))

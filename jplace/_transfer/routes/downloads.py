@@ -3,7 +3,7 @@
 import collections
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from jplace._backend.jax import copies, thread_state
 from jplace._base.errors import OutOfMemoryError, TransferError
 from jplace._memory import ledger, reservations
 from jplace._transfer import parallel, staging
+from jplace._transfer.routes.batching import batched
 from jplace._transfer.routes.pieces import MOST_BYTES, Piece, Shard, pieces_of
 from jplace._transfer.sources import Source
 
@@ -104,7 +105,7 @@ def _download(device: devices.Device, shards: list[Shard]) -> None:
     # A copy into a pinned array waits for every queued kernel. XLA's own route does not.
     if bounded and _passes_soon(fence) and _try_through_pinned(device, bounded):
         pieces = [piece for piece in pieces if piece.nbytes > MOST_BYTES]
-    _pipeline(list(_batches(pieces)), _start_by_xla)
+    _pipeline(batched(pieces, MOST_BYTES), _start_by_xla)
 
 
 def _passes_soon(fence: Fence) -> bool:
@@ -117,16 +118,16 @@ def _passes_soon(fence: Fence) -> bool:
 def _try_through_pinned(device: devices.Device, pieces: list[Piece]) -> bool:
     sharding = devices.single_sharding(device, devices.PINNED_MEMORY)
     copy = jax.device_put if copies.BATCHED.found is None else copies.BATCHED.found.copy
-    batches = list(_batches(pieces))
+    batches = batched(pieces, MOST_BYTES)
 
     def run(_: object) -> list[list[Any]]:
         _pipeline(batches, lambda arrays: copy(arrays, sharding))
         return []
 
     sizes = sorted(sum(piece.nbytes for piece in batch) for batch in batches)[-_BATCHES_IN_FLIGHT:]
-    account = ledger.account((device, devices.PINNED_MEMORY))
+    charge = reservations.PlainCharge([ledger.account((device, devices.PINNED_MEMORY))], sizes)
     try:
-        reservations.run_reserved([reservations.charge(account, sizes)], run, has_fallback=True)
+        reservations.run_reserved([charge], run, has_fallback=True)
     except (OutOfMemoryError, jax.errors.JaxRuntimeError) as error:
         if isinstance(error, OutOfMemoryError) or error_texts.is_exhausted(error):
             return False
@@ -153,16 +154,3 @@ def _pipeline(batches: list[list[Piece]], start: Callable[[list[Any]], list[Any]
 def _finish(batch: list[Piece], hosts: list[np.ndarray]) -> None:
     arrived = zip(batch, hosts, strict=True)
     parallel.copy_all([pair for piece, host in arrived for pair in piece.pairs(host)])
-
-
-def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
-    batch: list[Piece] = []
-    nbytes = 0
-    for piece in pieces:
-        if batch and nbytes + piece.nbytes > MOST_BYTES:
-            yield batch
-            batch, nbytes = [], 0
-        batch.append(piece)
-        nbytes += piece.nbytes
-    if batch:
-        yield batch

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 
 from jplace._backend import devices
 from jplace._backend.jax import arrays, thread_state
+from jplace._backend.jax.arrays import is_key
 from jplace._transfer.destination import Destination, destination_of
-from jplace._transfer.leaves import is_key
 from jplace._transfer.routes.device_copies import copied, intact, retyped
 from jplace._transfer.sources import Source
 
@@ -27,7 +27,7 @@ def reorder(sources: list[Source], to: Destination) -> list[jax.Array]:
 
 
 def _reordered(array: Any, to: Destination) -> jax.Array:
-    if is_key(array):
+    if is_key(array.dtype):
         data = _reordered(jax.random.key_data(array), to)
         key = jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
         return jax.device_put(key, to.sharding)  # type: ignore[no-any-return]

@@ -14,11 +14,12 @@ import numpy as np
 
 from jplace._backend import devices, startup
 from jplace._backend.jax import arrays, copies, upload
+from jplace._backend.jax.arrays import is_key
 from jplace._base.sizes import MIB
 from jplace._memory import pinned
 from jplace._transfer import leaves
 from jplace._transfer.destination import NUMPY, Destination
-from jplace._transfer.leaves import BadLeafError, is_key
+from jplace._transfer.leaves import BadLeafError
 from jplace._transfer.routes import detours, device_copies, downloads, reordering, uploads
 from jplace._transfer.sources import Owner, Source
 from jplace._transfer.staging import LARGE
@@ -200,7 +201,7 @@ def _goes_through_host(array: Any, to: Destination) -> bool:
         return is_foreign
     # Within host memory, a view and a warm buffer beat XLA's copy into fresh pages.
     pays = is_foreign or array.nbytes >= LARGE
-    return bool(pays and not others and not is_key(array) and array.is_ready())
+    return bool(pays and not others and not is_key(array.dtype) and array.is_ready())
 
 
 def _can_be_reordered(array: Any, to: Destination) -> bool:

@@ -1,7 +1,6 @@
 """The routes from host data to a device. Each takes the sources for one destination."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jplace._base.sizes import MIB
 from jplace._memory import origins
 from jplace._transfer import parallel, staging
 from jplace._transfer.destination import Destination
+from jplace._transfer.routes.batching import batched
 from jplace._transfer.sources import Owner, Source
 
 _STAGED_AT_ONCE = 32 * MIB  # The bus starts on one batch while the next is being staged.
@@ -27,7 +27,7 @@ def read_now_on_threads(sources: list[Source], to: Destination) -> list[jax.Arra
     threads = parallel.threads_for(sum(source.nbytes for source in sources))
     if threads == 1 or thread_state.guards_explicit("host_to_device"):  # A guard is one thread's.
         return read_now(sources, to)
-    batches = _batches(sources, parallel.BYTES_PER_THREAD)
+    batches = batched(sources, parallel.BYTES_PER_THREAD)
     tasks = [functools.partial(read_now, batch, to) for batch in batches]
     results = [array for made in parallel.run_all(tasks, threads) for array in made]
     if origins.users_line(stack := frames.current_stack()):  # Else a worker's caller is credited.
@@ -45,7 +45,7 @@ def read_later_and_wait(sources: list[Source], to: Destination) -> list[jax.Arra
 
 def through_private_copy(sources: list[Source], to: Destination) -> list[jax.Array]:
     results = []
-    for batch in _batches(sources):
+    for batch in batched(sources, _STAGED_AT_ONCE):
         results += read_later(list(map(_held_in, batch, _private(batch))), to)
     return results
 
@@ -53,7 +53,7 @@ def through_private_copy(sources: list[Source], to: Destination) -> list[jax.Arr
 def through_pinned_copy(sources: list[Source], to: Destination) -> list[jax.Array]:
     """What finds no pinned buffer, because the bus is far behind, is staged by XLA."""
     results = []
-    for batch in _batches(sources):
+    for batch in batched(sources, _STAGED_AT_ONCE):
         buffers = [staging.pinned_like(source.data, source.dtype) for source in batch]
         pairs = list(zip(buffers, batch, strict=True))
         parallel.copy_all([(buffer, source.data) for buffer, source in pairs if buffer is not None])
@@ -88,7 +88,7 @@ def as_parts(sources: list[Source], to: Destination) -> list[jax.Array]:
 
 def device_put(sources: list[Source], to: Destination) -> list[jax.Array]:
     results: list[jax.Array] = []
-    for batch in _batches(sources):
+    for batch in batched(sources, _STAGED_AT_ONCE):
         with thread_state.options(enable_x64=True):  # The dtypes have been decided.
             for source, data in zip(batch, _private(batch), strict=True):
                 value = _weakly_typed(data) if source.weak else data
@@ -118,12 +118,3 @@ def _private(sources: list[Source]) -> list[np.ndarray]:
     ]
     copies = iter(staging.snapshot(shared))
     return [source.data if source.owner is Owner.PRIVATE else next(copies) for source in sources]
-
-
-def _batches(sources: list[Source], at_least: int = _STAGED_AT_ONCE) -> Iterator[list[Source]]:
-    start, nbytes = 0, 0
-    for end, source in enumerate(sources, start=1):
-        nbytes += source.nbytes
-        if nbytes >= at_least or end == len(sources):
-            yield sources[start:end]
-            start, nbytes = end, 0
