@@ -78,7 +78,7 @@ class DeviceContextPool:
             elif shared._places != pool._places:
                 raise PlaceError(
                     f"The shared pool already exists, as {shared!r}, and cannot become {pool!r}. "
-                    "Submission init() before its first use, or make a private DeviceContextPool(places)."
+                    "Call init() before its first use, or make a private DeviceContextPool(places)."
                 )
             return shared
 

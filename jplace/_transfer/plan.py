@@ -56,7 +56,7 @@ class Refusal(NamedTuple):
 # this, so that a copy does not depend on the analysis of compiled programs.
 explainers: list[Callable[[OutOfMemoryError, Refusal | BaseException], None]] = []
 
-# On the path of every `put`: a NamedTuple's own constructor, and an enum's lookup, cost twice as much.
+# For every `put`: a NamedTuple's own constructor, and an enum's lookup, cost twice as much.
 _new, _JAX = tuple.__new__, Owner.JAX
 
 

@@ -79,8 +79,9 @@ class Planner:
         else:
             types = ", ".join(map(repr, (x for x in node.inputs if x.shape)))
             operands = f" of {types}" if types else ""
+            where = origins.label(*node.stack) or "one operation"
             cause = (
-                f"{origins.label(*node.stack) or 'one operation'} ({node.op.name}{operands}, giving "
+                f"{where} ({node.op.name}{operands}, giving "
                 f"{', '.join(map(repr, node.outputs))}) cannot be cut into pieces that small"
             )
         enough = self._enough(trace, placement, max(needed, budget + 1))
