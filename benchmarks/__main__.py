@@ -1,4 +1,4 @@
-"""Measures the figures of docs/performance.md, prints its tables, and writes one results file."""
+"""Runs the benchmarks, prints a table for each section, and writes one results file."""
 
 import argparse
 import functools
@@ -12,18 +12,19 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from benchmarks import tables
-from benchmarks.sections import SECTIONS, Backend
+from benchmarks.sections import PUBLISHED, SECTIONS, Backend
 from tools.cuda_standin import controls
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
+README = ROOT / "README.md"
 # Without preallocation, since the processes of one test share the card.
 SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
@@ -49,7 +50,7 @@ def parse_options() -> argparse.Namespace:
     add("--tests", action="store_true", help="run the test suite first")
     add("--output", type=Path, default=Path("results.json"), help="default: %(default)s")
     purpose = parser.add_mutually_exclusive_group().add_argument
-    purpose("--update-docs", action="store_true", help="put the tables in docs/performance.md")
+    purpose("--update-docs", action="store_true", help="refresh the rows that the docs publish")
     purpose("--quick", action="store_true", help="one round each: a check, not a measurement")
     options = parser.parse_args()
     if unknown := set(options.names) - set(SECTIONS):
@@ -106,20 +107,25 @@ def measure(name: str, gpu: str | None, quick: bool) -> tuple[list[tables.Row], 
     return rows, [each["skipped"] for each in records if "skipped" in each], done.returncode == 0
 
 
+def backend_of(name: str, gpu: str | None) -> str:
+    backend = SECTIONS[name].backend
+    if gpu and backend in (Backend.ANY_GPU, Backend.CPU_OR_GPU):
+        return Backend.STANDIN.value if controls.ACTIVE else gpu
+    return backend.value
+
+
 def conditions(name: str, gpu: str | None, quick: bool) -> str:
-    section = SECTIONS[name]
-    where = section.backend.value
-    if gpu and section.backend in (Backend.ANY_GPU, Backend.CPU_OR_GPU):
-        where = Backend.STANDIN.value if controls.ACTIVE else gpu
-    version = importlib.metadata.version(section.framework)
-    return f"On {where}, {section.framework} {version}" + ", one round only" * quick
+    framework = SECTIONS[name].framework
+    version = importlib.metadata.version(framework)
+    return f"On {backend_of(name, gpu)}, {framework} {version}" + ", one round only" * quick
 
 
-def update_page(name: str, table: str) -> None:
-    try:
-        PAGE.write_text(tables.with_table(PAGE.read_text("utf-8"), name, table), "utf-8")
-    except LookupError as error:
-        print(f"\nNot written to {PAGE.name}. {error}")
+def update_docs(name: str, rows: Sequence[tables.Row], backend: str) -> None:
+    """Refreshes all of a section's published rows, or raises `LookupError` and writes nothing."""
+    lines = tables.published_lines(PUBLISHED[name], rows, backend)
+    for page in (PAGE, README):
+        text = tables.refreshed(page.read_text("utf-8"), lines, must_have_all=page == PAGE)
+        page.write_text(text, "utf-8")
 
 
 def main() -> int:
@@ -170,10 +176,19 @@ def main() -> int:
         save()
         print(table, "", *(f"Skipped: {each}." for each in left_out), sep="\n")
         print(f"{'Took' if succeeded else 'FAILED after'} {time.monotonic() - began:.0f} s.")
-        if options.update_docs and succeeded and not left_out:
-            update_page(name, table)
-        elif options.update_docs:
-            print(f"Not written to {PAGE.name}, since the table is not whole.")
+        if not (options.update_docs and name in PUBLISHED):
+            continue
+        if not succeeded or left_out:
+            print("The docs are not updated, since the section did not run whole.")
+            continue
+        try:
+            update_docs(name, rows, backend_of(name, gpu))
+        except LookupError as error:
+            print(f"The docs are not updated. {error}")
+            results["failed"].append(f"{name}: updating the docs")
+            save()
+        else:
+            print("Updated the docs. Check the machine and the JAX version that they name.")
 
     print(f"\nWrote {options.output}.")
     titles = {"missed": "Missed its target", "skipped": "Skipped", "failed": "Failed to run"}

@@ -1,7 +1,9 @@
-"""The sections of docs/performance.md, and the module that measures each."""
+"""The benchmarks' sections, the module that measures each, and the rows that the docs publish."""
 
 import enum
 from typing import NamedTuple
+
+from benchmarks.tables import PublishedRow
 
 
 class Backend(enum.Enum):
@@ -44,4 +46,80 @@ SECTIONS = {
     "scale": Section("scale", Backend.VIRTUAL),
     "growth": Section("growth", Backend.VIRTUAL),
     "bus": Section("transfer.bus", Backend.ANY_GPU),
+}
+
+# The rows that docs/performance.md keeps, by section. The README repeats some of them.
+PUBLISHED = {
+    "streaming": [
+        PublishedRow("256 tokens", "resident `jit`", "`offload` of GPT-2, 256 tokens"),
+        PublishedRow(
+            "256 tokens",
+            "a hand-cut, double-buffered `device_put` loop",
+            "`offload` of GPT-2, 256 tokens",
+        ),
+        PublishedRow("one token", "resident `jit`", "`offload` of GPT-2, one token"),
+        PublishedRow(
+            "an AdamW step, 256 tokens", "resident `jit`", "`offload` of GPT-2, an AdamW step"
+        ),
+        PublishedRow(
+            "the first AdamW step, measured once",
+            "that of resident `jit`",
+            "the first such step, with compilation, measured once",
+        ),
+    ],
+    "streaming-standin": [
+        PublishedRow(
+            "XLA's peak over its AdamW steps", "the budget", "XLA's peak memory over AdamW steps"
+        ),
+        PublishedRow(
+            "48 layers, a forward pass",
+            "the slower of copies and kernels alone",
+            "a forward pass of 48 layers, with simulated delays",
+        ),
+    ],
+    "transfers": [
+        PublishedRow("4 KiB, results dropped", "`device_put`", "`put` of 4 KiB, results dropped"),
+        PublishedRow("64 MiB, results kept", "`device_put`", "`put` of 64 MiB, results kept"),
+    ],
+    "transfers-standin": [
+        PublishedRow(
+            "up, 64 MiB, results dropped", "`device_put`", "`put` of 64 MiB, results dropped"
+        ),
+        PublishedRow(
+            "down, 64 MiB, results kept", "`device_get`", "`to_numpy` of 64 MiB, results kept"
+        ),
+        PublishedRow(
+            "down, one array of 4 KiB, results dropped",
+            "`device_get`",
+            "`to_numpy` of 4 KiB, results dropped",
+        ),
+    ],
+    "checkpoints": [
+        PublishedRow(
+            "GPT-2 from the page cache",
+            "`safetensors.flax.load_file`",
+            "loading GPT-2 from the page cache",
+        )
+    ],
+    "checkpoints-standin": [
+        PublishedRow(
+            "GPT-2 from the page cache",
+            "`safetensors.flax.load_file`",
+            "the same, with a second copy for the bus",
+        )
+    ],
+    "prefetch": [
+        PublishedRow(
+            "a loader and a step that each sleep for 10 ms",
+            "`grain.experimental.device_put`",
+            "a batch of `prefetch`, with a loader and a step of 10 ms each",
+        )
+    ],
+    "engine": [
+        PublishedRow(
+            "an empty task, among 10,000 of MXNet's random workload",
+            "`dask.threaded.get`",
+            "an empty engine task, among 10,000 with random dependencies",
+        )
+    ],
 }

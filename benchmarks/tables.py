@@ -1,9 +1,8 @@
-"""A benchmark's rows, and the tables that docs/performance.md makes of them."""
+"""A benchmark's rows, the table that a run prints, and the lines that the docs publish."""
 
 import dataclasses
-import re
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 
 @dataclasses.dataclass
@@ -25,15 +24,17 @@ class Row:
         return self.ratio >= self.target if self.meaning == "speed" else self.ratio <= self.target
 
     def cells(self) -> list[str]:
+        bound = "at least" if self.meaning == "speed" else "at most"
+        target = "" if self.target is None else f"{bound} {self.target:g}"
+        return [self.work, self.amount(), self.peer, self.result(), target]
+
+    def result(self) -> str:
         digits = 0 if self.meaning == "count" else 2 if self.ratio < 10 else 1
         figure = f"{self.ratio:z.{digits}f}"
         unit = {"speed": " times as fast", "cost": " times as long", "size": " of it", "count": ""}
-        result = (figure if self.met else f"**{figure}**") + unit[self.meaning]
-        bound = "at least" if self.meaning == "speed" else "at most"
-        target = "" if self.target is None else f"{bound} {self.target:g}"
-        return [self.work, self._amount(), self.peer, result, target]
+        return (figure if self.met else f"**{figure}**") + unit[self.meaning]
 
-    def _amount(self) -> str:
+    def amount(self) -> str:
         if self.ours_seconds is not None:
             scale, unit = next(
                 (each for each in ((1, "s"), (1e-3, "ms")) if self.ours_seconds >= each[0]),
@@ -41,6 +42,14 @@ class Row:
             )
             return f"{_short(self.ours_seconds / scale)} {unit}"
         return "" if self.nbytes is None else f"{_short(self.nbytes / 2**20)} MiB"
+
+
+class PublishedRow(NamedTuple):
+    """Names a `Row` that the docs show."""
+
+    work: str
+    peer: str
+    label: str  # Replaces `work` in the docs, where rows of several sections share a table.
 
 
 def _short(number: float) -> str:
@@ -60,9 +69,30 @@ def table(conditions: str, rows: Sequence[Row]) -> str:
     return "\n".join(lines)
 
 
-def with_table(page: str, heading: str, new: str) -> str:
-    """`page`, with `new` in place of the first table under that heading."""
-    found = re.search(rf"^#+ {re.escape(heading)}\n(?:(?![#|]).*\n)*((?:\|.*\n)+)", page, re.M)
-    if found is None:
-        raise LookupError(f"The page has no table under the heading {heading!r}.")
-    return f"{page[: found.start(1)]}{new}\n{page[found.end(1) :]}"
+def published_lines(
+    published: Sequence[PublishedRow], rows: Sequence[Row], backend: str
+) -> dict[PublishedRow, str]:
+    """Each published row's line in the docs. Raises `LookupError` if one was not measured."""
+    measured = {(row.work, row.peer): row for row in rows}
+    lines = {}
+    for each in published:
+        if (row := measured.get((each.work, each.peer))) is None:
+            raise LookupError(
+                f"No row was measured for {each.work!r} beside {each.peer!r}. If it has been "
+                "renamed or removed, change PUBLISHED in benchmarks/sections.py."
+            )
+        lines[each] = line([each.label, each.peer, backend, row.amount(), row.result()])
+    return lines
+
+
+def refreshed(page: str, lines: Mapping[PublishedRow, str], *, must_have_all: bool) -> str:
+    """`page`, with each new line in place of the one that has the same label and peer."""
+    text = page.split("\n")
+    for row, new in lines.items():
+        start = line([row.label, row.peer])
+        found = [n for n, old in enumerate(text) if old.startswith(start)]
+        if must_have_all and not found:
+            raise LookupError(f"The page has no line that starts with {start!r}. Add: {new}")
+        for n in found:
+            text[n] = new
+    return "\n".join(text)
