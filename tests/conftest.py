@@ -2,17 +2,19 @@
 
 import gc
 import os
+import sys
 import threading
 import types
 from concurrent.futures import ThreadPoolExecutor
 
 import hypothesis
+import jax
 import pytest
 
 import jplace
 from jplace._cli.demo import has_gpu
 from jplace._transfer import plan
-from tests.support import KINDS
+from tests.support import KINDS, UNOPTIMIZED
 from tools.cuda_standin import controls
 from tools.interrupts import join
 
@@ -29,6 +31,9 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Subprocesses share the 
 os.environ["MPLBACKEND"] = "agg"
 GPU_CLIENT = has_gpu()
 assert GPU_CLIENT or not controls.ACTIVE, "JAX's CUDA plugin did not start on the stand-in."
+if not GPU_CLIENT and UNOPTIMIZED not in os.environ:  # Compiling is most of many a test's time.
+    os.environ[UNOPTIMIZED] = "1"
+    jax.config.update(UNOPTIMIZED.lower(), True)
 jplace.configure(cpu_devices=2, virtual_gpus=0 if GPU_CLIENT else 2)
 jplace.places()
 
@@ -45,8 +50,9 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the stand-in: python -m tests.cuda_standin")
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Makes the collection after each test cheap.
+def pytest_xdist_auto_num_workers():
+    """On a real card, one worker's memory would change what another's tests measure."""
+    return 0 if GPU_CLIENT and not controls.ACTIVE else 2
 
 
 @pytest.fixture
@@ -98,6 +104,8 @@ def transfers(monkeypatch):
 @pytest.fixture(autouse=True)
 def _nothing_left_running():
     gc.collect()
+    if not hasattr(sys, "last_value"):  # A failed test's arrays stay until the next test runs.
+        gc.freeze()  # Else each collection walks all that earlier tests have imported and cached.
     earlier = set(threading.enumerate())
     yield
     if jplace.DeviceContextPool.is_initialized():

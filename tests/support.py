@@ -1,8 +1,6 @@
-import os
+import inspect
 import queue
-import subprocess
 import sys
-import textwrap
 import threading
 import time
 import warnings
@@ -14,44 +12,16 @@ import numpy as np
 import pytest
 
 import jplace
-from jplace._backend.jax.fast_paths import DISABLE, are_disabled
+from jplace._backend.jax.fast_paths import are_disabled
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT = 60
 KINDS = ["naive", "pooled", "per_device"]
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
-# For a child that gets errors at random moments, which could come inside coverage's own code.
-UNTRACED = {"COVERAGE_PROCESS_CONFIG": ""}
+UNOPTIMIZED = "JAX_DISABLE_MOST_OPTIMIZATIONS"
+# A claim on a card holds across the machine, so these tests take turns on one worker.
+claims_cards = pytest.mark.xdist_group("claims")
 needs_fast_paths = pytest.mark.skipif(are_disabled(), reason="tests what a fast path adds")
-
-
-def environment(**extra):
-    ours = ("JPLACE_", "XLA_", "PADDLE_", "JAX_")
-    clean = {k: v for k, v in os.environ.items() if not k.startswith(ours) or k == DISABLE}
-    paths = [str(ROOT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    return (
-        clean | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, filter(None, paths)))} | extra
-    )
-
-
-def run(*args, code=0, cwd=None, **env):
-    """Runs Python with `args` in a clean environment, and checks its exit code."""
-    done = subprocess.run(
-        [sys.executable, *map(str, args)],
-        capture_output=True,
-        text=True,
-        env=environment(**env),
-        cwd=cwd,
-        timeout=280,
-    )
-    assert done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
-    return done
-
-
-def script(source, *args, **options):
-    """For what needs a process in which JAX has not started."""
-    preamble = "import os, sys, threading, jax, numpy as np, pytest, jplace\n"
-    return run("-c", preamble + textwrap.dedent(source), *args, **options)
 
 
 def library(name):
@@ -137,3 +107,8 @@ def hold(engine, **options):
     callbacks = queue.SimpleQueue()
     engine.push_async(callbacks.put, **options)
     return callbacks.get(timeout=TIMEOUT)
+
+
+def here():
+    """The number of the caller's line."""
+    return inspect.currentframe().f_back.f_lineno

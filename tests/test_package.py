@@ -1,12 +1,15 @@
-"""The public names, the order of the layers, and where private JAX names may stand."""
+"""The public names, the shape of the tree, and where private JAX names may stand."""
 
 import ast
+import graphlib
 import inspect
+import os
 import re
 
 import jplace
 import jplace.testing
-from tests.support import ROOT, script
+from tests.processes import script
+from tests.support import ROOT
 
 PUBLIC = [
     "AllocationType",
@@ -86,26 +89,21 @@ PUBLIC = [
 ]
 
 LAYERS = [
-    "_errors",
-    "_sizes",
-    "_trees",
-    "_checkpoints",
-    "_lifetime",
-    "_runtime",
+    "_base",
+    "_backend",
     "_settings",
     "_place",
     "_memory",
-    "_programs",
-    "_oom",
     "_transfer",
-    "_context",
-    "_engine",
+    "_diagnose",
+    "_executors",
+    "_weights",
     "_offload",
-    "_streaming",
     "testing",
     "flags",
     "_cli",
 ]
+CODE = ("jplace", "tests", "benchmarks", "tools")
 SOURCES = sorted((ROOT / "jplace").rglob("*.py"))
 
 
@@ -115,6 +113,10 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
+
+
+def packages_imported_by(path):
+    return {name.partition(".")[0] for name in imports(path)}
 
 
 def layer_of(path):
@@ -167,9 +169,42 @@ def test_imports_point_down():
     assert {layer_of(path) for path in SOURCES} == {*LAYERS, "__init__", "__main__"}
 
 
-def test_only_the_runtime_knows_jaxs_insides():
+def test_only_the_backend_knows_jaxs_insides_and_nvml():
     for path in SOURCES:
-        if layer_of(path) != "_runtime":
-            private = [n for n in imports(path) if n.startswith(("jax._src", "jaxlib", "pynvml"))]
-            assert not private, path
-            assert "jax._src" not in path.read_text() and "__version_info__" not in path.read_text()
+        folder, text = path.parent.relative_to(ROOT / "jplace").as_posix(), path.read_text()
+        if folder != "_backend/jax":
+            assert "jax._src" not in text and "jaxlib" not in packages_imported_by(path), path
+        assert folder == "_backend/cuda" or "pynvml" not in packages_imported_by(path), path
+        assert layer_of(path) == "_backend" or "__version_info__" not in text, path
+
+
+def test_no_files_import_each_other_in_a_circle():
+    paths = [path for folder in CODE for path in (ROOT / folder).rglob("*.py")]
+    modules = {".".join(path.relative_to(ROOT).with_suffix("").parts): path for path in paths}
+    graph = {
+        module: {each for name in imports(path) for each in (name, name.rpartition(".")[0])}
+        for module, path in modules.items()
+    }
+    # A loop's body is lowered by the pass that lowers the loop.
+    graph["jplace._offload.passes.control"].remove("jplace._offload.passes.lower")
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # Raises for a circle.
+    assert order.index("jplace._base.errors") < order.index("jplace.__init__")
+
+
+def test_a_copy_does_not_depend_on_the_analysis_of_programs():
+    analysis = ("jplace._backend.jax.hlo", "jplace._backend.jax.executables")
+    for path in SOURCES:
+        if layer_of(path) in LAYERS[2 : LAYERS.index("_diagnose")]:
+            assert not any(name.startswith(analysis) for name in imports(path)), path
+
+
+def test_tests_and_benchmarks_share_only_the_tools():
+    for folder in CODE:
+        for path in (ROOT / folder).rglob("*.py"):
+            assert packages_imported_by(path) & {"tests", "benchmarks"} <= {folder}, path
+
+
+def test_no_folder_has_more_than_18_files():
+    for top in (*CODE, "docs", "examples"):
+        for folder, _, files in os.walk(ROOT / top):
+            assert len(files) <= 18 or folder.endswith("__pycache__"), folder

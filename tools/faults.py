@@ -140,8 +140,7 @@ def catching_test(copy: Path, fault: Fault, options: list[str]) -> str | None:
         sys.exit(f"{fault.file} must have {fault.right!r} once. Update tools/faults.py.")
     path.write_text(source.replace(fault.right, fault.wrong))
     tests = [f"tests/{each}" for each in fault.tests.split()]
-    # No bytecode: a fault of the same size, planted in the same second, would not be compiled.
-    command = [sys.executable, "-B", "-m", "pytest", "-qx", "--tb=no", *tests, *options]
+    command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", *tests, *options]
     done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
     path.write_text(source)
     if (failed := re.search(r"^(?:FAILED|ERROR) (\S+::\S+)", done.stdout, re.M)) is not None:

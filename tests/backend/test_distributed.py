@@ -3,7 +3,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from tests.support import script
+from tests.processes import script
 
 START = """
         rank, address = int(sys.argv[1]), sys.argv[2]

@@ -7,7 +7,8 @@ import textwrap
 import pytest
 
 from jplace._backend.jax import fast_paths
-from tests.support import ROOT, run, script
+from tests.processes import run, script
+from tests.support import ROOT
 
 USE = """
 import numpy as np, jplace
@@ -35,7 +36,7 @@ def test_every_fast_path_works_on_this_jax():
 def test_info_lists_the_fast_paths_that_are_off_and_the_docs_list_them_all():
     text = info(**{fast_paths.DISABLE: "1"})
     off = re.findall(rf"^(.*\w) +{fast_paths.DISABLE} is set", text, re.MULTILINE)
-    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Fast paths")[2]
+    page = (ROOT / "docs/development/architecture.md").read_text().partition("## Fast paths")[2]
     assert sorted(off) == sorted(re.findall(r"^\| ([^|]+) \| `", page.split("##")[0], re.MULTILINE))
     assert len(off) > 5
 

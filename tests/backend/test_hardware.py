@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import jplace
-from tests.support import GIB, floats, script
+from tests.processes import script
+from tests.support import GIB, claims_cards, floats
 
 pytestmark = pytest.mark.gpu
 
@@ -25,6 +26,7 @@ def test_the_fraction_sets_xlas_limit():
 
 
 @pytest.mark.parametrize("allocator", ["bfc", "cuda_async", "platform"])
+@claims_cards
 def test_statistics_under_each_allocator(allocator):
     script(
         f"""

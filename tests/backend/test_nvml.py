@@ -7,7 +7,8 @@ from jplace._backend import diagnosis, host
 from jplace._backend.cuda import driver, nvml
 from tests.backend import fake_nvml
 from tests.backend.fake_nvml import CARDS, Handle, uuid
-from tests.support import GIB, MIB, script
+from tests.processes import script
+from tests.support import GIB, MIB
 
 
 @pytest.fixture
@@ -35,6 +36,7 @@ def _cards(monkeypatch):
         (f"MIG-{uuid('GPU', 'c')}/5/0", [20]),
         ("2", [10]),
     ],
+    ids=lambda value: str(value).replace(fake_nvml.RUN, ""),  # The same on every worker.
 )
 def test_cuda_visible_devices(monkeypatch, visible, totals):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)

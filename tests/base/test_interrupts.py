@@ -15,7 +15,8 @@ import pytest
 import jplace
 from jplace.testing import assert_on
 from tests.conftest import GPU_CLIENT
-from tests.support import KIB, MIB, ROOT, TIMEOUT, UNTRACED, floats, library, room_for, run
+from tests.processes import UNTRACED, run
+from tests.support import KIB, MIB, ROOT, TIMEOUT, floats, library, room_for
 from tools.interrupted_calls import SUBJECTS
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -6,7 +6,8 @@ import threading
 import pytest
 
 import jplace
-from tests.support import KINDS, ROOT, UNTRACED, Gate, run, script
+from tests.processes import UNTRACED, run, script
+from tests.support import KINDS, ROOT, Gate
 
 INTERRUPT = """
         import signal
@@ -89,7 +90,8 @@ def test_e6_a_normal_exit_finishes_queued_work(kind):
         engine.push(lambda: 1 / 0, reads=[var])
         engine.push_async(lambda done: None, writes=[var])
         engine.push(lambda: os.write(1, b"never "), reads=[var])
-        """
+        """,
+        real=True,
     )
     assert sorted(done.stdout.split()) == ["context", "engine"]
     assert "nobody waited" in done.stderr and done.stderr.count("Traceback") == 1
@@ -107,6 +109,7 @@ def test_an_exit_on_an_error_drops_queued_work():
         raise KeyError
         """,
         code=1,
+        real=True,
     )
     assert not done.stdout and done.stderr.rstrip().endswith("KeyError")
 
@@ -260,8 +263,10 @@ def test_a_hung_engine_cannot_hang_the_test_run(tmp_path):
             """
         )
     )
-    options = "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", "--timeout=2"
-    assert "Timeout" in run("-m", "pytest", *options, hung, code=1, JAX_PLATFORMS="cpu").stdout
+    options = "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", "--numprocesses=1"
+    options += "--timeout=2", "--override-ini=faulthandler_timeout=1"
+    done = run("-m", "pytest", *options, hung, code=1, JAX_PLATFORMS="cpu")
+    assert "crashed while running" in done.stdout and "in test_hung" in done.stderr
 
 
 def test_a_test_runners_timeout_does_not_wait_for_the_engine():

@@ -5,7 +5,7 @@ import pytest
 
 import jplace
 from jplace._cli.main import main
-from tests.support import run
+from tests.processes import run
 
 
 def command(*args, **options):
@@ -102,7 +102,7 @@ def test_usage_errors_exit_with_2(args, message, capsys):
 
 
 def test_a_bad_variable_is_a_usage_error_too():
-    done = command("info", code=2, JPLACE_FRACTION_OF_GPU_MEMORY_TO_USE="50")
+    done = command("info", code=2, real=True, JPLACE_FRACTION_OF_GPU_MEMORY_TO_USE="50")
     assert done.stderr.startswith("jplace: JPLACE_FRACTION") and "Traceback" not in done.stderr
 
 

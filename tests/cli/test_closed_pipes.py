@@ -9,7 +9,8 @@ import pytest
 
 from jplace._cli import bench
 from jplace._cli.main import main
-from tests.support import TIMEOUT, environment
+from tests.processes import environment
+from tests.support import TIMEOUT
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import zipapp
 
 import pytest
 
-from tests.support import run
+from tests.processes import run
 
 SHOW_START = """\
 import atexit, pickle, sys
@@ -19,7 +19,7 @@ print(__file__, __package__, __spec__ and __spec__.name, type(__loader__).__name
 
 
 def same(*args, stderr=True, **options):
-    theirs, ours = (run(*how, *args, **options) for how in ([], ["-m", "jplace", "run"]))
+    theirs, ours = (run(*how, *args, real=True, **options) for how in ([], ["-m", "jplace", "run"]))
     assert ours.stdout == theirs.stdout
     assert ours.stderr == theirs.stderr or not stderr
     return ours.stdout

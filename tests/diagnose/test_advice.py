@@ -9,7 +9,8 @@ import pytest
 
 from tests.diagnose import scenarios
 from tests.diagnose.support import line_of, note_in, ways_in
-from tests.support import run
+from tests.processes import run
+from tests.support import claims_cards
 
 pytestmark = pytest.mark.standin
 
@@ -106,8 +107,9 @@ def test_a_pool_that_may_grow_but_not_in_one_piece():
     )
 
 
+@claims_cards
 def test_another_process():
-    ways = ways_in(outcome("one_result", cards="64:40,64", JPLACE_SELECTED_GPUS="0"))
+    ways = ways_in(outcome("one_result", cards="64:40,64", real=True, JPLACE_SELECTED_GPUS="0"))
     assert re.match(rf"On gpu:0, process {os.getpid()} \(.*\) holds 40.0 MiB", ways[0])
     assert "fraction" not in " ".join(ways)
     selection = re.search(r"selected_gpus='(\w+)'", ways[0])[1]

@@ -7,7 +7,8 @@ import pytest
 
 import jplace
 from jplace._backend.startup import ALLOCATORS
-from tests.support import KIB, MIB, in_use, script
+from tests.processes import script
+from tests.support import KIB, MIB, in_use
 
 SPARE = "cpu:1"
 

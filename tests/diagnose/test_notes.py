@@ -17,7 +17,8 @@ import jplace
 from jplace._backend.jax import hlo
 from tests.diagnose import programs
 from tests.diagnose.support import first_line_in, line_of, note_in, ways_in
-from tests.support import library, notes, run, script
+from tests.processes import run, script
+from tests.support import library, notes
 
 XlaError = jax.errors.JaxRuntimeError
 NAMES = ["attention", "broadcast", "residuals", "activations"]

@@ -10,7 +10,8 @@ import jax
 import pytest
 
 from tests.backend.test_distributed import LOOPBACK, free_address
-from tests.support import GIB, MIB, run, script
+from tests.processes import run, script
+from tests.support import GIB, MIB, claims_cards
 
 pytestmark = pytest.mark.standin
 
@@ -399,6 +400,7 @@ def test_the_limit_is_sized_for_the_card_that_cuda_uses(variables, before, after
 
 
 @pytest.mark.parametrize("earlier", [None, "0", "auto"])
+@claims_cards
 def test_a_later_configure_keeps_the_gpu_that_jax_distributed_chose(earlier):
     done = no_stall(
         LOOPBACK

@@ -1,12 +1,12 @@
 import contextlib
 import re
+import weakref
 
 import jax
 import numpy as np
 import pytest
 
 import jplace
-from jplace._offload.passes import compiler
 
 _RNG = np.random.default_rng(0)
 
@@ -70,28 +70,28 @@ def live_bytes(device):
 
 @contextlib.contextmanager
 def within(budget, place="gpu:0"):
-    """Checks live arrays and XLA's temporaries at each launch of what the block compiles.
+    """Checks live arrays and XLA's temporaries at each launch of a program compiled ahead of time.
 
     Gives the list of those figures. Arrays that are on the place already are outside the budget.
+    It watches JAX and not offload's insides, and fails if it has seen no launch.
     """
     device, seen = jplace.Place(place).device, []
-    before, real = live_bytes(device), compiler.CompiledSegment.__init__
+    before, launch = live_bytes(device), jax.stages.Compiled.__call__
+    temporaries = weakref.WeakKeyDictionary()
 
-    def watched(self, compiled, *args):
-        real(self, compiled, *args)
-        temporary = compiled.memory_analysis().temp_size_in_bytes
-
-        def run(*inputs):
-            outputs = compiled(*inputs)
-            seen.append(live_bytes(device) + temporary - before)
-            return outputs
-
-        self.run = run
+    def watched(compiled, *inputs):
+        if compiled not in temporaries:
+            temporaries[compiled] = compiled.memory_analysis().temp_size_in_bytes
+        outputs = launch(compiled, *inputs)
+        if inputs:  # A fence is a program too, which takes nothing.
+            seen.append(live_bytes(device) + temporaries[compiled] - before)
+        return outputs
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler.CompiledSegment, "__init__", watched)
+        patch.setattr(jax.stages.Compiled, "__call__", watched)
         yield seen
-    assert max(seen, default=0) <= budget
+    assert seen, "No launch was seen, so the budget was not checked."
+    assert max(seen) <= budget
 
 
 def check(function, *args, budget, tolerance=1e-4, oracle=jax.jit):
@@ -101,5 +101,5 @@ def check(function, *args, budget, tolerance=1e-4, oracle=jax.jit):
         for _ in range(2):
             assert_close(offloaded(*args), expected, tolerance)
         plan = offloaded.plan(*args)
-    assert seen and max(seen) <= plan.peak_bytes <= budget
+    assert max(seen) <= plan.peak_bytes <= budget
     return plan

@@ -15,7 +15,8 @@ from jax import lax
 
 import jplace
 from tests.offload.support import assert_close, frozen, layers, live_bytes, mlp, normal, within
-from tests.support import KIB, MIB, TIMEOUT, Gate, library, notes, script
+from tests.processes import script
+from tests.support import KIB, MIB, TIMEOUT, Gate, library, notes
 
 WEIGHTS, X = layers(), normal(4, 64) * 2
 TOTAL, BUDGET = 128 * KIB, 96 * KIB
@@ -24,16 +25,6 @@ both_budgets = pytest.mark.parametrize("budget", [BUDGET, 8 * MIB], ids=["stream
 
 def expected(weights=WEIGHTS, x=X):
     return jax.jit(mlp)(jplace.to_numpy(weights), x)
-
-
-@pytest.fixture
-def uploads(transfers, gpu):
-    """The bytes of each array that jplace's transfers put on the GPU."""
-    sizes = []
-    transfers.after = lambda made: sizes.extend(
-        array.nbytes for array in jax.tree.leaves(made) if jplace.place_of(array) == gpu
-    )
-    return sizes
 
 
 @pytest.fixture(params=["numpy", "read-only", "mapped", "cpu", "gpu_pinned", "other"])

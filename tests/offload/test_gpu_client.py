@@ -8,7 +8,8 @@ import pytest
 
 import jplace
 from tests.offload.support import assert_close, layers, mlp, normal
-from tests.support import KIB, MIB, TIMEOUT, library, script
+from tests.processes import script
+from tests.support import KIB, MIB, TIMEOUT, library
 from tools.cuda_standin import controls
 
 

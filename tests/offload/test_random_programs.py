@@ -7,14 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import jaxprs_in_params
 
 import jplace
 from jplace._base.sizes import parse_size
+from tests.conftest import GPU_CLIENT
 from tests.offload.support import assert_close, frozen, normal, suggested_budget, within
 from tools.cuda_standin import controls
 
-USUAL_SEEDS = "4:11" if controls.ACTIVE else "0:20"  # The stand-in compiles slowly.
-SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", USUAL_SEEDS).split(":")))
+USUAL_SEEDS = range(4, 11) if controls.ACTIVE else range(20)  # The stand-in compiles slowly.
+SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n > 10)) for n in USUAL_SEEDS]
+if "OFFLOAD_SEEDS" in os.environ:
+    SEEDS = range(*map(int, os.environ["OFFLOAD_SEEDS"].split(":")))
+# Of the usual seeds, those whose budget may be refused. This may shrink, but not grow.
+REFUSED = set() if controls.ACTIVE else {18}
+PADDING = 2 if GPU_CLIENT else 1  # An array may take twice its size of XLA's pool.
 
 
 class RandomProgram:
@@ -181,8 +188,19 @@ def placed(array, rng):
     return jplace.copy(array, str(place))
 
 
+def intermediates(jaxpr, count=1):
+    """The bytes of each value that a program computes, and how many times it does."""
+    for eqn in jaxpr.eqns:
+        bodies = list(jaxprs_in_params(eqn.params))
+        trips = 3 if eqn.primitive.name == "while" else eqn.params.get("length", 1)
+        for body in bodies:
+            yield from intermediates(body, count * trips)
+        if not bodies:
+            yield from ((x.aval.size * x.aval.dtype.itemsize, count) for x in eqn.outvars)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_program_agrees_with_jit_within_its_budget(seed):
+def test_a_random_program_agrees_with_jit_within_its_budget(seed, uploads):
     rng = np.random.default_rng(seed)
     program = RandomProgram(rng)
 
@@ -195,19 +213,29 @@ def test_a_random_program_agrees_with_jit_within_its_budget(seed):
     total = sum(array.nbytes for array in (*program.weights, program.x))
     budget = int(total * 2 ** rng.uniform(-2.5, 2))
     print(program.names, budget, total, program.has_gradient, donated)
+    values = list(intermediates(jax.make_jaxpr(function)(program.weights, program.x).jaxpr))
+    largest = max(*(nbytes for nbytes, _ in values), *(w.nbytes for w in program.weights))
+    computed = sum(nbytes * count for nbytes, count in values)
 
     def calls(budget):
         weights, x = [placed(w, rng) for w in program.weights], placed(program.x, rng)
         with within(budget), jplace.offload(function, budget=budget, donate_argnums=donated) as f:
+            to_host = f.plan(weights, x).to_host_bytes
             for _ in range(1 if donated else 2):
+                uploads.clear()
                 # Half-precision results may be a rounding apart.
                 is_narrow = program.has_gradient and "block_cast_and_transposed" in program.names
                 assert_close(f(weights, x), expected, 2e-3 if is_narrow else 3e-4)
+        # The arguments travel once each way. So does each computed value if the budget holds no
+        # more than the largest array, and a smaller share of them as it holds more.
+        assert sum(uploads) + to_host <= 2 * (total + computed * min(1, largest / budget))
 
     state = rng.bit_generator.state
     try:
         calls(budget)
     except jplace.OutOfMemoryError as error:
-        print(error)
+        assert seed in REFUSED or seed not in USUAL_SEEDS, error
+        enough = parse_size(suggested_budget(error), "budget")
+        assert budget < PADDING * largest and enough <= 4 * PADDING * largest, error
         rng.bit_generator.state = state  # The same placement again.
-        calls(parse_size(suggested_budget(error), "budget"))
+        calls(enough)

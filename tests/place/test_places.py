@@ -22,7 +22,8 @@ from jplace import (
     TPUPlace,
     XPUPlace,
 )
-from tests.support import failing_late, script, slow
+from tests.processes import script
+from tests.support import failing_late, slow
 
 
 def test_p1_default_place_is_undefined_and_places_are_immutable():
@@ -295,6 +296,6 @@ def test_synchronize_leaves_errors_with_their_arrays(gpu):
         jplace.synchronize(gpu)
         jplace.memory_report()
         poisoned.block_until_ready()
-    assert not any("jplace" in entry.path.parts for entry in caught.traceback)
+    assert not any(entry.path.is_relative_to(jplace.__path__[0]) for entry in caught.traceback)
     # At exit JAX waits for this thread's last callback, and would print its error.
     jax.jit(lambda x: jax.pure_callback(np.asarray, jax.typeof(x), x))(x)

@@ -8,7 +8,7 @@ import pytest
 
 import jplace
 from jplace._settings import children
-from tests.support import run, script
+from tests.processes import run, script
 
 PROGRAM = """
 import json, multiprocessing, subprocess, sys

@@ -8,7 +8,8 @@ from jax import lax
 
 import jplace
 from jplace import SettingsError
-from tests.support import GIB, run, script
+from tests.processes import run, script
+from tests.support import GIB
 
 FRACTION = "fraction_of_gpu_memory_to_use"
 
@@ -28,6 +29,7 @@ assert before == (dict(os.environ), dict(jax.config.values), list(flags.FLAGS))
 jplace.configure(virtual_gpus=2, cpu_devices=3, allow_tf32_cublas=False, gpu_memory_limit="1m")
 assert not xla_bridge.backends_are_initialized() and threading.active_count() == 1
 """,
+        real=True,
     )
 
 
@@ -125,7 +127,7 @@ def test_xlas_variables_are_reported_as_found_and_restored():
 
 
 def test_a_bad_variable_fails_the_import():
-    done = run("-c", "import jplace", code=1, JPLACE_VIRTUAL_GPUS="many")
+    done = run("-c", "import jplace", code=1, real=True, JPLACE_VIRTUAL_GPUS="many")
     assert "SettingsError: JPLACE_VIRTUAL_GPUS='many'" in done.stderr
     done = run("-c", "import jplace", code=1, JPLACE_VIRTUAL_GPU="1", JPLACE_HOME="elsewhere")
     assert "Did you mean 'JPLACE_VIRTUAL_GPUS'" in done.stderr

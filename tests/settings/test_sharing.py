@@ -11,7 +11,8 @@ import textwrap
 import pytest
 
 from tests.backend import fake_nvml
-from tests.support import GIB, TIMEOUT, environment, run, script
+from tests.processes import environment, run, script
+from tests.support import GIB, TIMEOUT, claims_cards
 from tools.cuda_standin import controls
 
 FOUR_CARDS = """
@@ -62,6 +63,7 @@ def jobs():
 
 
 @pytest.mark.standin
+@claims_cards
 def test_four_jobs_on_four_cards_get_one_each(jobs):
     work = "assert jax.device_count() == 1 and jplace.copy(1) + 1 == 2\n"
     work += "card = jplace.memory_usage().total >> 20"  # NVML counts 64 MiB more.
@@ -186,7 +188,9 @@ def test_info_lists_the_other_processes():
 
 @pytest.mark.standin
 def test_info_lists_a_process_on_a_standin_card():
-    info = json.loads(run("-m", "jplace", "info", "--json", STANDIN_GPUS="64,2048:1024").stdout)
+    info = json.loads(
+        run("-m", "jplace", "info", "--json", real=True, STANDIN_GPUS="64,2048:1024").stdout
+    )
     (other,) = info["other_processes"]
     assert (other["card"], other["pid"], other["nbytes"]) == (1, os.getpid(), GIB)
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support import MIB, floats, run
+from tests.processes import run
+from tests.support import MIB, floats
 from tools.cuda_standin import controls
 
 pytestmark = pytest.mark.standin

@@ -18,7 +18,8 @@ from safetensors.numpy import load_file, save_file
 import jplace
 from jplace import JplaceError, open_safetensors
 from jplace.testing import assert_on
-from tests.support import MIB, floats, library, run
+from tests.processes import run
+from tests.support import MIB, floats, library
 
 INDEX = "model.safetensors.index.json"
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"0" * 64 + b"\nsize 548\n"

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import jplace
 from jplace import TransferError
 from jplace.testing import assert_no_leak, assert_on
-from tests.support import KIB, MIB, failing_late, floats, in_use, room_for, script
+from tests.processes import script
+from tests.support import KIB, MIB, failing_late, floats, in_use, room_for
 from tools.cuda_standin.controls import counting
 
 SPLIT = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), "x"), jax.P("x"))

@@ -14,7 +14,8 @@ from jax.experimental.layout import Format, Layout
 import jplace
 from jplace._transfer import parallel
 from jplace._transfer.routes import uploads
-from tests.support import KIB, MIB, TIMEOUT, floats, needs_fast_paths, script
+from tests.processes import script
+from tests.support import KIB, MIB, TIMEOUT, floats, needs_fast_paths
 from tools.cuda_standin import controls
 from tools.cuda_standin.controls import copies, counting, holding
 

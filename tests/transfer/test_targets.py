@@ -10,7 +10,8 @@ from jax.sharding import AxisType, Mesh
 import jplace
 from jplace import PlaceError, PreferredMemory, TransferError
 from jplace.testing import assert_no_leak, assert_on
-from tests.support import KIB, MIB, floats, room_for, script
+from tests.processes import script
+from tests.support import KIB, MIB, floats, room_for
 from tests.ways_in import CALLS
 from tools.cuda_standin.controls import copies, counting
 

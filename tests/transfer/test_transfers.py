@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 import jplace
 from jplace import PlaceError, TransferError
 from jplace.testing import assert_no_leak, assert_on
-from tests.support import GIB, KIB, MIB, at_offset, floats, needs_fast_paths, run, script, slow
+from tests.processes import run, script
+from tests.support import GIB, KIB, MIB, at_offset, floats, needs_fast_paths, slow
 
 PLACES = jplace.places()[:2] + [p for p in jplace.places()[2:] if p.device_id < 2]
 CALLS = {

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jplace
-from tests.support import script
+from tests.processes import script
 from tools.cuda_standin import controls
 
 pytestmark = pytest.mark.standin

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import jplace
 from jplace import OffloadStore, OutOfMemoryError
 from jplace.testing import assert_no_leak, assert_on
-from tests.support import KIB, MIB, TIMEOUT, Gate, floats, room_for, script, slow
+from tests.processes import script
+from tests.support import KIB, MIB, TIMEOUT, Gate, floats, room_for, slow
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The examples, the code in the docs, and a short soak."""
+"""The programs in examples/."""
 
 import json
 import re
@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import jplace
-from tests.support import ROOT, UNTRACED, library, run, script
+from tests.processes import run, script
+from tests.support import ROOT, library
 from tools.cuda_standin import controls
 
 
@@ -166,51 +167,3 @@ def test_train_sharded():
     text = example("train_sharded", "--jplace_virtual_gpus=4").stdout
     for part in ("4 devices", "no batch lost or repeated", "The losses match"):
         assert part in text
-
-
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-PAGES = [
-    page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if python_blocks(page)
-]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    """A page's blocks run as one program; a line that ends in `# -> text` must print that."""
-    source = "\n".join(python_blocks(page))
-    for name in re.findall(r"^(?:import|from) (orbax|flax|grain|optax)", source, re.MULTILINE):
-        library({"orbax": "orbax.checkpoint", "flax": "flax.nnx"}.get(name, name))
-    (tmp_path / "page.py").write_text(source)
-    printed = run("page.py", cwd=tmp_path).stdout.splitlines()
-    expected = re.findall(r"# -> (.*)", source)
-    assert [line for line in printed if line in expected] == expected
-
-
-def anchors(page):
-    """As GitHub makes them from headings."""
-    text = re.sub(r"\]\([^)]*\)", "", page.read_text())
-    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_links_in_the_docs_lead_somewhere():
-    broken = []
-    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
-        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / file if file else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
-    assert not broken
-
-
-def test_the_settings_page_lists_every_setting():
-    page = (ROOT / "docs" / "settings.md").read_text()
-    assert re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE) == list(jplace.settings())
-
-
-def test_a_short_soak():
-    done = run("-m", "tools.soak", "--seconds=8", **UNTRACED)
-    assert "No wrong value, hang or leak" in done.stdout
