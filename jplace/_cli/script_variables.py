@@ -2,6 +2,8 @@
 
 Many scripts set `JAX_*` variables above `import jax`. JAX reads those once, at import, and jplace
 has imported it already. Others set XLA's fraction, which beside jplace's would disable the GPU.
+Starting the script before JAX is imported would cure only the first: JAX's plugin reads the
+fraction much later, and `--place` starts JAX before the script.
 """
 
 import contextlib

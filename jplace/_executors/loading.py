@@ -41,7 +41,7 @@ class State(NamedTuple):
         try:
             return cls(copy.deepcopy(items.get_state()), None)  # The loader may go on using it.
         except Exception as error:
-            return cls(None, outcomes.stripped(error))
+            return cls(None, outcomes.clear_frame_locals(error))
 
 
 class Item(NamedTuple):
@@ -102,7 +102,7 @@ class Loader(Job):
             self._load()
             end = End()
         except BaseException as error:
-            end = End(outcomes.stripped(error))
+            end = End(outcomes.clear_frame_locals(error))
         self._drop(self._source())
         while not self.wake.empty():
             self._drop(self.wake.get())

@@ -16,7 +16,7 @@ from jplace._memory import origins
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def land(result: Any, request: Stack | None) -> None:
+def wait_until_ready(result: Any, request: Stack | None) -> None:
     """Waits for the arrays in `result`, so that XLA's late errors are raised here."""
     arrays: list[jax.Array] = [a for a in leaves_of(result) if kind_of(a) is Kind.JAX]
     for array in arrays:
@@ -26,7 +26,7 @@ def land(result: Any, request: Stack | None) -> None:
         origins.credit(arrays, request)
 
 
-def stripped(error: BaseException) -> BaseException:
+def clear_frame_locals(error: BaseException) -> BaseException:
     """`error`, without the local variables of its frames, which would hold device memory.
 
     A lack of memory is explained first, while they still do.

@@ -82,7 +82,7 @@ class Submission(Job):
                 future.set_result(self._result(self._work.pop()))
         except BaseException as error:
             if not future.done():  # Else it came from one of the future's callbacks.
-                future.set_exception(outcomes.stripped(error))
+                future.set_exception(outcomes.clear_frame_locals(error))
         finally:
             executables.stop_watching(future)
             del self, future  # The error's traceback holds this frame.
@@ -90,7 +90,7 @@ class Submission(Job):
     def _result(self, work: Callable[[], Any]) -> Any:
         thread_state.adopt(self.state)
         result = work()
-        outcomes.land(result, self._request)
+        outcomes.wait_until_ready(result, self._request)
         return result
 
     def cancel(self) -> None:

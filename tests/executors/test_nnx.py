@@ -1,5 +1,6 @@
 """Flax NNX modules, which are changed in place. `ThreadPoolExecutor` says what is right."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -217,3 +218,32 @@ def test_an_engine_and_a_store_keep_what_is_handed_back(other):
                 store["both"] = trained(both)
         for _, optimizer in (engine.wait_for_var(var), store["both"]):
             assert jplace.to_numpy(optimizer).step[...] == 2
+
+
+def test_a_job_does_not_read_a_module_that_an_offloaded_call_is_updating(context, threads):
+    gate, read = Gate(), threading.Event()
+
+    class Watched(nnx.Variable):
+        def update_from_state(self, state):
+            gate()  # The first of two variables has its new value by now.
+            super().update_from_state(state)
+
+    class Pair(nnx.Module):
+        def __init__(self):
+            self.first, self.second = nnx.Variable(jnp.zeros(())), Watched(jnp.zeros(()))
+
+    def count(pair):
+        pair.first[...] += 1
+        pair.second[...] += 1
+
+    def values(pair):
+        read.set()
+        return float(pair.first[...]), float(pair.second[...])
+
+    call = threads.submit(jplace.offload(count, budget="1MiB"), pair := Pair())
+    gate.wait_until_entered()
+    job = context.submit(values, pair)
+    is_early = read.wait(0.3)  # Only a job that does not wait for the update gets here.
+    gate.open()
+    call.result(TIMEOUT)
+    assert job.result(TIMEOUT) == (1, 1) and not is_early

@@ -23,7 +23,7 @@ class Unseen:
         failures, self.failures = self.failures, {}
         for failure in failures:
             if not (devices.forked() or isinstance(failure.error, exiting.ExitingError)):
-                text = "".join(traceback.format_exception(failure.fresh()))
+                text = "".join(traceback.format_exception(failure.as_first_raised()))
                 with contextlib.suppress(OSError, ValueError, AttributeError):  # No stderr is left.
                     sys.stderr.write(_HEADING + text)
 

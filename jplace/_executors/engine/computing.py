@@ -50,7 +50,7 @@ class Computation:
         shared = {id(leaf) for leaf in leaves_of(copies) if kind_of(leaf) is Kind.JAX}
         if shared and any(id(leaf) in shared for leaf in leaves_of(result)):
             result = _map(lambda x: copy(x, self.place) if id(x) in shared else x, result)
-        outcomes.land(result, self._request)
+        outcomes.wait_until_ready(result, self._request)
         out._value = result
 
     def _value_of(self, arg: Any) -> Any:
@@ -80,7 +80,7 @@ def _map(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 def _move(source: Var, moved: Var, place: Place, request: Stack | None) -> None:
     value = _put(source._value, place)
-    outcomes.land(value, request)
+    outcomes.wait_until_ready(value, request)
     moved._value = value
 
 

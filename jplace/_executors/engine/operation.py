@@ -108,7 +108,7 @@ class Operation(Job):
         if not self.started:
             self._start()
         if self.error is not None:
-            outcomes.stripped(self.error)
+            outcomes.clear_frame_locals(self.error)
         self.fn = None  # Before anyone is told: a closure can hold device memory.
         if type(self.lane) is Lane:
             scheduler.returned_on_worker(self)
@@ -140,7 +140,7 @@ class Operation(Job):
 
     def _call(self) -> None:
         if (result := self.fn()) is not None:
-            outcomes.land(result, None)
+            outcomes.wait_until_ready(result, None)
 
     def inherited_failure(self) -> Failure | None:
         """The earliest failure among its vars, none of which can change while it holds them."""

@@ -228,7 +228,7 @@ class Scheduler(Repairable):
             return value
 
     def _raise(self, failure: Failure) -> None:
-        error = failure.fresh()
+        error = failure.as_first_raised()
         if failure in self.unseen.failures:  # No call from here on: an interrupt would lose it.
             del self.unseen.failures[failure]
         raise error
@@ -269,7 +269,7 @@ class Scheduler(Repairable):
 
     def unseen_errors(self) -> list[BaseException]:
         failures = sorted(self.unseen.failures.copy(), key=lambda failure: failure.order)
-        return [failure.fresh() for failure in failures]
+        return [failure.as_first_raised() for failure in failures]
 
     @change
     def abort(self) -> None:

@@ -40,7 +40,7 @@ class Failure:
     traceback: TracebackType | None
     order: int
 
-    def fresh(self) -> BaseException:
+    def as_first_raised(self) -> BaseException:
         """The error as it first was: each `raise` would otherwise lengthen its traceback."""
         return self.error.with_traceback(self.traceback)
 
