@@ -12,7 +12,7 @@ from jplace._backend.devices import Device
 from jplace._backend.jax import virtual
 
 BFC_GRANULE = 256
-_ROUNDING = 2 << 20  # Of its limit, by XLA.
+_ROUNDING = 2 << 20  # XLA rounds its memory limit to a multiple of this.
 
 
 class AllocatorStats(NamedTuple):
@@ -60,7 +60,7 @@ def limit(device: Device, memory_kind: str) -> int | None:
         xlas = None  # cuda_async reports a limit, and does not keep to it.
     elif startup.allocator() != "platform":
         return xlas
-    # XLA ignores the fraction here, but for vmm, so only one that was asked for binds.
+    # These allocators, except vmm, ignore the fraction, so only an explicitly set one is a limit.
     whole, share = driver.card(device.local_hardware_id), startup.fraction()
     if share is None and startup.allocator() == "vmm":
         share = startup.DEFAULT_FRACTION
@@ -94,7 +94,7 @@ def preallocates() -> bool:
 
 
 def pool_grows_in_place() -> bool:
-    """From JAX 0.12 a free block with no array behind it can grow with the pool."""
+    """From JAX 0.12 a free block at the end of the pool grows when the pool does."""
     return bool(jax.__version_info__ >= (0, 12))
 
 
@@ -131,7 +131,7 @@ def pool_bytes(device: Device) -> int:
 def accelerator_memory(device: Device, in_use: Callable[[], int]) -> tuple[int | None, int | None]:
     """(available, total): what the driver has free plus the unused part of XLA's pool.
 
-    Under unified memory the host stands behind the card, and both figures follow XLA's limit.
+    Under unified memory the card can spill to the host, and both figures follow XLA's limit.
     """
     if devices.is_virtual(device):
         total = math.floor(virtual.total_bytes() * max(1.0, fraction(device)))

@@ -81,7 +81,7 @@ def _list_backends(preallocate: bool) -> Topology:
         try:
             found = Topology(jax.extend.backend.backends())
         except KeyboardInterrupt:
-            if not had_started:  # JAX would keep the backends so far, as if they were all.
+            if not had_started:  # JAX would treat the backends started so far as the full set.
                 jax.extend.backend.clear_backends()
             raise
         except (RuntimeError, AssertionError) as error:  # JAX_PLATFORMS=cuda without a GPU asserts.

@@ -22,7 +22,7 @@ _EXHAUSTED = re.compile("RESOURCE_EXHAUSTED|Out of memory (?:allocating|while tr
 _NOT_MEMORY = re.compile(r"shared memory size|registers|LAUNCH_OUT_OF_RESOURCES", re.IGNORECASE)
 _CUDA = "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|(?i:cuda[^\n]{0,80}out of memory)"
 
-# Who asked, what says that it found no memory, and what it says for that and for other faults.
+# (library, pattern that always means out of memory, pattern that other faults produce too).
 _LIBRARIES = (
     (
         "cuBLAS",
@@ -55,7 +55,7 @@ class Shortage(NamedTuple):
     ordinal: int | None = None  # CUDA's number of the card.
     program: str | None = None  # The one that failed, or the last that took its results.
     library: str | None = None
-    is_certain: bool = True  # Otherwise other faults have the same words.
+    is_certain: bool = True  # False if other faults produce the same message.
 
     def could_be(self, nbytes: int) -> bool:
         """Whether a buffer of this size would have made the request."""

@@ -44,7 +44,7 @@ class Fence:
     def passed(self) -> bool:
         if not self._markers:
             return True
-        with contextlib.suppress(RuntimeError):  # `wait` notes it.
+        with contextlib.suppress(RuntimeError):  # `wait` records the failure.
             if not buffers.are_ready(self._markers):
                 return False
         self.wait()
@@ -60,9 +60,9 @@ class Fence:
 
 
 class LateFence(Fence):
-    """For the work of a thread that could not mark it: all that anyone can see on the device.
+    """A fence for a thread that could not mark its own work: covers all visible device work.
 
-    Making one calls nothing in JAX.
+    Constructing one makes no JAX call.
     """
 
     def __init__(self, device: Device) -> None:
@@ -91,8 +91,8 @@ class LateFence(Fence):
 def order_copies_first(device: Device) -> None:
     """Keeps the copies just queued to an accelerator from waiting for the next kernel.
 
-    XLA makes a copy wait for the kernels before it, but looks up which those are on a thread of
-    its own. If the next program is dispatched first, it counts too, so that one does nothing.
+    XLA makes a copy wait for earlier kernels, but looks them up later, on its own thread. A program
+    dispatched in the meantime counts as earlier too, so this makes the next program an empty one.
     """
     Fence.after_programs(device)
 
@@ -104,7 +104,7 @@ def _program(device: Device) -> Callable[[], jax.Array]:
     # to run such a program in order gets a byte to write.
     shape = (0,) if devices.lives_in_host_memory(device) or devices.is_gpu(device) else ()
     sharding = devices.single_sharding(device, devices.DEVICE_MEMORY)
-    # NumPy's: with the trace check off, jnp.zeros would run while it is traced, and allocate.
+    # Not jnp.zeros: with the "trace check" fast path off, it would run eagerly, and allocate.
     nothing = jax.jit(lambda: np.zeros(shape, np.uint8), out_shardings=sharding)
     with thread_state.neutral(disable_jit=False):
         return nothing.lower().compile()

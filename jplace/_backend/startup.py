@@ -40,7 +40,7 @@ _users_variables: dict[str, str | None] = {}
 _options: dict[str, Any] = {}
 _users_options: dict[str, Any] = {}
 _exported: dict[str, tuple[str, str | None]] = {}  # For children: jplace's text, and the user's.
-_environment = dict(os.environ)  # At JAX's start, or else at the last look before it.
+_environment = dict(os.environ)  # As of JAX's start, or as last read before that.
 _saw_start = False
 
 before_start: list[Callable[[], None]] = []  # Called if it is jplace that starts JAX.
@@ -66,7 +66,7 @@ def override(variables: Mapping[str, str | None], options: Mapping[str, Any]) ->
             jax.config.update(name, value)
     _options.clear()
     _options.update(options)
-    _at_start()  # Should JAX start unseen, this is the last look.
+    _at_start()  # Records the variables, in case JAX is started without jplace noticing.
 
 
 def export(variables: Mapping[str, str]) -> dict[str, tuple[str, str | None]]:
@@ -174,7 +174,10 @@ def _at_start() -> Mapping[str, str]:
 
 
 def _as_the_plugin_read(options: Mapping[str, Any]) -> dict[str, str]:
-    """JAX started unseen, so a variable may have changed either before or after."""
+    """Rebuilds the variables from the CUDA plugin's options.
+
+    JAX started without jplace noticing, so a change in `os.environ` may have come before or after.
+    """
     variables = dict(_environment)
     for key, names in (
         ("memory_fraction", (FRACTION, OLD_FRACTION)),
@@ -218,7 +221,7 @@ def fraction() -> float | None:
 
 
 def has_fraction_policy() -> bool:
-    """XLA's flag for it outranks the fraction."""
+    """Whether XLA_FLAGS sets `xla_gpu_memory_fraction_policy`, which overrides the fraction."""
     return "fraction_policy" in _in_force("XLA_FLAGS")
 
 
@@ -283,6 +286,7 @@ def _users_cpu_devices() -> tuple[int, str] | None:
         found = count, "XLA_FLAGS"
     if found is not None and name not in _options and backends.started():
         with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS leaves the CPU out.
-            if (started_with := jax.local_device_count("cpu")) != found[0]:  # It came too late.
+            # True if the count was set after JAX had started.
+            if (started_with := jax.local_device_count("cpu")) != found[0]:
                 return None if started_with == 1 else (started_with, found[1])
     return found

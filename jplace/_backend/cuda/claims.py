@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from jplace._backend.cuda.nvml import Card
 
-_MOST_CLAIMS = 64  # On one card. Jobs beyond that go unclaimed.
+_MOST_CLAIMS = 64  # Per card. Further jobs use the card without a claim.
 _LEAST_SHARE = 10  # A card with under a tenth of the freest one's memory is full, claimed or not.
 
 _held: list[socket.socket] = []

@@ -102,7 +102,7 @@ def _pointer_attribute(which: int, address: int) -> int:
 
 
 def is_pinned(address: int) -> bool:
-    """Whether the bus can read host memory there directly."""
+    """Whether `address` is in pinned host memory, which a GPU can read directly."""
     return _pointer_attribute(_MEMORY_TYPE, address) == _HOST
 
 

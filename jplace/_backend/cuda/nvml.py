@@ -29,13 +29,16 @@ class Card:
 
 
 def _in_session(query: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Off the main thread: an interrupt inside pynvml leaves its one lock held for good."""
+    """Runs `query` in an NVML session, off the main thread.
+
+    An interrupt inside pynvml would leave its global lock held forever.
+    """
 
     @functools.wraps(query)
     def asked(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         def ask() -> _T:
             try:
-                pynvml.nvmlInit()  # Counted by NVML, so its other users are not disturbed.
+                pynvml.nvmlInit()  # NVML reference-counts this, so other users are unaffected.
                 try:
                     return query(*args, **kwargs)
                 finally:
@@ -81,7 +84,7 @@ def visible_cards() -> list[Card]:
 def card_in_use(ordinal: int) -> Card | None:
     """The card behind a CUDA ordinal, once CUDA has started. None if NVML cannot tell."""
     try:
-        # Right however CUDA has ordered the cards.
+        # Matching by UUID works whatever order CUDA has given the cards.
         if (known := driver.card(ordinal)) is not None and (card := _card_with(known.uuid)):
             return card
         cards = visible_cards()

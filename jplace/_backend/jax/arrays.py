@@ -24,8 +24,11 @@ def reduced(sharding: Any) -> jax.sharding.Sharding:
 
 
 def plain(array: Any) -> Any:
-    """The array that has the buffers. From JAX 0.12 on an unreduced one only wraps it, and has
-    no `is_ready` and no weak references. The collector finds it without a private name."""
+    """The array that owns the buffers.
+
+    From JAX 0.12 an unreduced array is only a wrapper, with no `is_ready` and no weak references.
+    `gc.get_referents` finds the wrapped array without a private name.
+    """
     if hasattr(type(array), "is_ready"):
         return array
     return next((each for each in gc.get_referents(array) if isinstance(each, jax.Array)), array)

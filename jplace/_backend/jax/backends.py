@@ -31,7 +31,7 @@ def started() -> bool:
 
 @fast_path("CUDA plugin options")
 def CUDA_OPTIONS() -> dict[str, Any] | None:
-    """What the plugin made of XLA's variables. Ask only once JAX has started."""
+    """The options that the plugin parsed from XLA's variables. Use only once JAX has started."""
     from jax._src import xla_bridge
 
     plugin: Any = xla_bridge._backend_factories.get("cuda")

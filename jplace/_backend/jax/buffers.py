@@ -16,12 +16,14 @@ from jplace._backend.jax.probing import probe_array
 
 Memory: TypeAlias = tuple[Device, str]  # A device and a memory kind.
 Buffers: TypeAlias = dict[int, Any]  # Address -> the oldest single-device array at that address.
-_Shard: TypeAlias = tuple[Buffers, Any, Any]  # Where it counts, the shard, and the array to name.
+# (its memory's buffers, the shard, the array to report).
+_Shard: TypeAlias = tuple[Buffers, Any, Any]
 
 _PATIENCE_S = 0.1
-_BATCH = 128  # Asking many at once is cheaper, and this many set off no collection.
+# Arrays per readiness check: batching is cheaper, and this few trigger no garbage collection.
+_BATCH = 128
 _shard_of = operator.itemgetter(1)
-# What an array raises that was deleted or donated meanwhile, or whose computation failed.
+# Raised by an array that was deleted or donated meanwhile, or whose computation failed.
 _GONE = (RuntimeError, ValueError, TypeError, AttributeError)
 _is_deleted, _is_ready = operator.methodcaller("is_deleted"), operator.methodcaller("is_ready")
 
@@ -60,7 +62,7 @@ def live_buffers(memories: Collection[Memory], *, patient: bool = True) -> dict[
 
 def _shards(client: Any, found: dict[Memory, Buffers]) -> Iterator[_Shard]:
     homes: dict[Any, list[Buffers]] = {}  # By sharding, which many arrays share.
-    seen: set[int] = set()  # JAX lists an array's shards too, once anyone has looked at them.
+    seen: set[int] = set()  # JAX also lists an array's shards, once they have been accessed.
     shards_of = _SHARD_LISTING.found or _public_shards
     last, where = None, list[Buffers]()
     for array in reversed(jax.live_arrays(client)):  # The newest come first.
@@ -97,7 +99,7 @@ def _collect(shards: Iterable[_Shard], pending: list[_Shard]) -> None:
         for buffers, shard, owner in batch:
             try:
                 if all_are_ready or are_ready((shard,)):
-                    # Raises if its program failed. Its address would then hang or abort.
+                    # Raises if the array's program failed; reading its address would hang or abort.
                     shard.block_until_ready()
                     buffers.setdefault(shard.unsafe_buffer_pointer(), owner)
                 else:
@@ -108,7 +110,8 @@ def _collect(shards: Iterable[_Shard], pending: list[_Shard]) -> None:
 
 def sizes(arrays: Iterable[Any]) -> list[int]:
     """The bytes that each array takes on its device; 0 for one that has gone meanwhile."""
-    known: dict[int, tuple[int, object]] = {}  # Each with its type, so that no id is used again.
+    # id(aval) -> (bytes, aval). Keeping the aval stops its id from being reused.
+    known: dict[int, tuple[int, object]] = {}
     result = []
     for array in arrays:
         type_ = getattr(array, "aval", array)  # Arrays of one shape and dtype share it.

@@ -7,7 +7,7 @@ from jax.extend.core import ClosedJaxpr, Literal
 
 
 def closed_over_ids() -> set[int]:
-    """Of the arrays that traced functions closed over. Linear in the heap."""
+    """The ids of the arrays that traced functions closed over. Linear in the size of the heap."""
     values: list[object] = []
     # Not get_objects: holding another thread's unfinished tuple makes that thread fail.
     for each in gc.get_referrers(ClosedJaxpr, Literal):

@@ -71,7 +71,7 @@ def _in_space(aval: Any, space: Any) -> Any:
 
 
 def reading_alias(array: Any) -> Any:
-    """Stands in for `array` in a read to the host. JAX caches such a read on the array for life."""
+    """An alias of `array` to read to the host: JAX caches the host copy on the array it reads."""
     if (rewrap := REWRAP.found) is not None:
         return rewrap(array, jax.typeof(array).memory_space)
     shards = [shard.data for shard in array.addressable_shards]

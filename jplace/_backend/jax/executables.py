@@ -61,7 +61,7 @@ class Executable:
     def name(self) -> str | None:
         try:
             return str(self._loaded.hlo_modules()[0].name)
-        except Exception:  # Whoever reads `module` is told why.
+        except Exception:  # Reading `module` raises the same error.
             return None
 
     def closed_over_types(self) -> list[hlo.HloType]:
@@ -80,7 +80,7 @@ class Executable:
 
     @property
     def stack(self) -> Stack | None:
-        """Of the call that compiled it."""
+        """The stack of the call that compiled the program."""
         return getattr(self._loaded, "traceback", None)
 
 
@@ -96,12 +96,12 @@ def _clients() -> list[Any]:
 
 
 def live(most: int | None = None) -> list[Executable]:
-    """Each backend's, or its `most` newest. The newest come first."""
+    """Each backend's loaded executables, newest first, up to `most` for each backend."""
     return [Executable(each) for client in _clients() for each in client.live_executables()[:most]]
 
 
-# XLA reports a lack of memory late, when `jax.jit(jax.grad(f))(x)` has dropped its program. So
-# while anyone watches, the last few large programs are kept.
+# XLA reports out-of-memory late, after `jax.jit(jax.grad(f))(x)` has dropped its program. So while
+# a watcher is registered, the last few large programs are kept alive.
 _kept: collections.deque[Any] = collections.deque(maxlen=4)
 _watchers: set[object] = set()
 
@@ -141,14 +141,15 @@ _depth_lock = threading.RLock()
 
 
 def deep_stacks() -> Block[None]:
-    """JAX gives each instruction its ten innermost frames, which may all be a library's."""
+    """Raises JAX's limit of ten frames per instruction: all ten may be inside a library."""
     return Block(_deepen)
 
 
 def _deepen(scope: Scope) -> None:
     scope.undo(_restore_depth, scope)
     with _depth_lock:
-        if _deepeners or jax.config.values.get(_DEPTH) == _JAXS_DEPTH:  # Else the user's.
+        # Keep a limit that the user set.
+        if _deepeners or jax.config.values.get(_DEPTH) == _JAXS_DEPTH:
             _deepeners.add(scope)
             jax.config.update(_DEPTH, _OUR_DEPTH)
 

@@ -47,7 +47,7 @@ def fast_path(name: str) -> Callable[[Callable[[], _T | None]], FastPath[_T]]:
 
 
 def expect(holds: object, what: str) -> None:
-    """For a probe: a name that is still there may no longer do what it did."""
+    """For a probe: raises unless `holds`. A private name may still exist but behave differently."""
     if not holds:
         raise RuntimeError(f"this JAX no longer {what}")
 

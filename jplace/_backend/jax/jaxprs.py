@@ -95,7 +95,7 @@ class _ByIdentity:
 def _key(value: Any) -> object:
     if isinstance(value, tuple | list):
         return tuple(map(_key, value))
-    if isinstance(value, float | complex | np.generic):  # 0.0 equals -0.0, and NaN nothing.
+    if isinstance(value, float | complex | np.generic):  # 0.0 == -0.0, and NaN != NaN.
         return type(value), repr(value)
     if hasattr(value, "eqns"):
         return _program_key(value)

@@ -26,7 +26,8 @@ _OPTIONS = {
 }
 _BEHAVIOUR = sorted(_OPTIONS.keys() - {"default_device"})
 _NAMES = ("default_device", *_BEHAVIOUR)
-# It binds every thread once one has entered it, and a second entry raises. Only its value travels.
+# Once entered, this option applies to every thread and a second entry raises. So only its value is
+# copied to other threads.
 _THREAD_GUARD = "thread_guard"
 _GUARDS = [name for name in _OPTIONS if name.startswith("transfer_guard_")]
 _NOTHING = contextlib.nullcontext()
@@ -77,12 +78,12 @@ def capture() -> State:
 
 
 def capture_for(device: Device) -> State:
-    """This thread's settings, with `device` as the default. A mesh would outrank it, so goes."""
+    """This thread's settings, with `device` as the default and no mesh, which would override it."""
     return (None, device, *behaviour())
 
 
 def adopt(state: State) -> None:
-    """Applies `state` for good, as suits a worker: its next job most often wants the same.
+    """Applies `state` without restoring it later: a worker's next job usually wants the same.
 
     Every option is set on the thread, so that no process-wide change reaches a running job.
     """
@@ -109,7 +110,7 @@ def applied(state: State) -> contextlib.AbstractContextManager[None]:
 
 
 def neutral(mesh: Any = None, **values: Any) -> contextlib.AbstractContextManager[None]:
-    """For jplace's own JAX calls: a block with no open context but those given."""
+    """For jplace's own JAX calls: a block with import-time options and no mesh, unless given."""
     now = zip(_NAMES, (None, *_AT_IMPORT), capture()[1:], strict=True)
     changes = {name: wanted for name, wanted, current in now if wanted != current}
     sets_mesh = mesh is not None or not jax.sharding.get_abstract_mesh().empty
@@ -123,7 +124,7 @@ def on_one_device() -> contextlib.AbstractContextManager[None]:
 
 
 def options(**values: Any) -> contextlib.AbstractContextManager[None]:
-    """`with jax.enable_x64(True)` and the like. An interrupt in JAX's own leaves the option set."""
+    """`with jax.enable_x64(True)` and the like, but an interrupt cannot leave the option set."""
     return Block(_enter_options, values) if values else _NOTHING
 
 
@@ -145,7 +146,8 @@ def _enter(scope: Scope, mesh: Any, values: dict[str, Any], sets_mesh: bool) -> 
     if sets_mesh:
         with contextlib.suppress(ValueError):  # JAX lets nobody leave a shard_map's mesh.
             scope.undo(_on_thread, threading.get_ident(), _set_mesh, current_mesh())
-            # The mesh changes as the context is made, so until it exists only the above can serve.
+            # `jax.set_mesh` takes effect before it returns its context. The undo step above covers
+            # that gap, and is replaced here.
             scope.steps[-1] = _exit_of(jax.set_mesh(mesh))
 
 
@@ -159,7 +161,7 @@ def _exit_of(context: Any) -> Callable[[], None]:
 
 
 def _on_thread(ident: int, step: Callable[..., object], *args: Any) -> None:
-    """A block that is never left can be collected on any thread."""
+    """Runs `step` only on thread `ident`: an abandoned block can be collected on any thread."""
     if threading.get_ident() == ident:
         step(*args)
 
@@ -183,7 +185,7 @@ def _value_of(name: str) -> Any:
 def _leave(name: str, context: Any, before: Any) -> None:
     try:
         context.__exit__(None, None, None)
-    except AttributeError:  # An interrupt came before it had noted the old value.
+    except AttributeError:  # An interrupt came before the context had saved the old value.
         if _OPTION_INSIDES.found is not None:
             getattr(jax, name).set_local(before)
         elif _value_of(name) != before:
@@ -210,7 +212,7 @@ def process_wide_precision() -> str | None:
 
 @fast_path("trace check")
 def _TRACES() -> tuple[Callable[[Any], object], object]:
-    """What gives the current trace, and the trace that runs operations as they come."""
+    """A function that returns the current trace, and the eager trace to compare that with."""
     from jax.extend.core import find_top_trace
 
     with jax.core.eval_context():
@@ -229,7 +231,7 @@ def staging() -> bool:
     """Whether operations are being recorded (jit, scan, shard_map), not run (grad, vmap)."""
     if not transforming():
         return False
-    # Only a trace that records makes a tracer of what depends on none of its inputs.
+    # Only a staging trace returns a tracer for a value that depends on none of its inputs.
     with unguarded():
         return isinstance(jax.device_put(np.empty(0, np.bool_)), jax.core.Tracer)
 
@@ -237,6 +239,6 @@ def staging() -> bool:
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """A context in which operations on concrete arrays run at once, even under jit."""
     if _TRACES.found is None:
-        # Only where it is needed: it also folds the programs that are traced inside it.
+        # Only while staging: this context also constant-folds the programs traced inside it.
         return jax.ensure_compile_time_eval() if staging() else contextlib.nullcontext()
     return jax.core.eval_context() if transforming() else contextlib.nullcontext()

@@ -45,7 +45,7 @@ class Uploader:
     def send(
         self, sources: Iterable[Source], read_now: bool, is_explicit: bool = False
     ) -> list[Any]:
-        """Without `read_now`, XLA may read an array later, and a device in host memory keep it."""
+        """Without `read_now`, XLA may read an array later, and a CPU-backed device may alias it."""
         if not is_explicit and self._guard.value:
             with self._explicitly():  # Only under a guard: it costs a third of a small upload.
                 return self.send(sources, read_now, True)
@@ -108,7 +108,7 @@ def _COLLECT() -> Callable[[], None]:
 
 
 def release_host_buffers() -> None:
-    """JAX lets go of the NumPy buffers that it has finished with lazily. This makes it do so."""
+    """Makes JAX release the NumPy buffers that it has finished with, which it does lazily."""
     if (collect := _COLLECT.found) is not None:
         collect()
     else:

@@ -22,7 +22,7 @@ def arrange(count: int, total_bytes: int) -> None:
     was_requested = requested()
     _count, _total_bytes = count, total_bytes
     if count or was_requested:
-        # JAX cannot unregister a backend, but passes over a quiet one that gives no client.
+        # JAX cannot unregister a backend, but skips a `fail_quietly` one that returns no client.
         jax.extend.backend.register_backend_factory(
             BACKEND, _make_client, priority=500, fail_quietly=not count
         )
