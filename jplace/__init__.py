@@ -163,7 +163,7 @@ __all__ = [
     "track_memory",
 ]
 
-# Pickles and tracebacks name these, so they must not depend on where a class is defined.
+# Pickles and tracebacks name these classes by module, so the name must not follow the file layout.
 for _class in (
     AllocationType,
     EngineError,

@@ -88,7 +88,7 @@ def _goal(target: TargetLike) -> tuple[str, Callable[[Any], bool]]:
 
 
 def _name(sharding: jax.sharding.Sharding) -> str:
-    """A mesh prints without its devices, in which alone two shardings may differ."""
+    """Adds the device ids: a mesh prints without them, and two shardings may differ only there."""
     if not isinstance(sharding, jax.NamedSharding):
         return str(sharding)
     mesh: Any = sharding.mesh

@@ -64,7 +64,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 
 def annotate(error: BaseException, note: str) -> None:
-    """Adds a note, once. An error that takes none, as a frozen dataclass, stays as it is."""
+    """Adds a note, once. An error that rejects notes, such as a frozen dataclass, is left as is."""
     with contextlib.suppress(Exception):
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)

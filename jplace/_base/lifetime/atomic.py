@@ -1,4 +1,4 @@
-"""What runs when an object dies. Python code there would swallow an interrupt, half done."""
+"""Finalizers that run no Python code: Python code there would swallow an interrupt, half done."""
 
 import functools
 import operator
@@ -13,7 +13,8 @@ Step = Callable[[], object]
 def _in_one_call(steps: tuple[Step, ...]) -> Callable[[Any], object]:
     """Runs the steps, once, with no Python code between them.
 
-    It never touches its argument, which as a callback's weak reference a step may have freed.
+    The result never touches its argument: that is a weakref callback's reference, which a step may
+    have freed.
     """
     return functools.partial(next, map(list, [map(operator.call, steps)]))
 

@@ -1,8 +1,8 @@
 """Context managers whose work is undone wherever an interrupt comes.
 
-It can come as `__enter__` ends or `__exit__` begins, out of reach of any `finally`, and a notebook
-keeps its traceback, and with it the manager. But only the `with` statement itself holds the bound
-`__exit__`. When that dies, the statement is over, and what is left to undo is undone.
+An interrupt can come as `__enter__` ends or `__exit__` begins, out of reach of any `finally`, and
+a notebook keeps the traceback, and with it the manager. But only the `with` statement holds the
+bound `__exit__`. When that object dies, the statement is over, and the remaining undo steps run.
 """
 
 import functools
@@ -30,19 +30,19 @@ class Scope:
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()  # None once it is closed.
         self.steps: list[Step] = []
-        # Given the block's error. It may block or raise, and is left out by an interrupt.
+        # Called with the block's error. May block or raise; an interrupt may skip it.
         self.before_exit: Callable[[BaseException | None], object] | None = None
         self._watches: list[weakref.ref[Any]] | None = None
 
     def undo(self, step: Callable[..., object], *args: Any) -> None:
-        """Call it before the work that it undoes. The last to be added runs first.
+        """Registers an undo step. Call this before the work to undo; steps run in reverse order.
 
-        It may run twice, or in a garbage collection, so it must neither raise nor wait.
+        A step may run twice, or in a garbage collection, so it must neither raise nor wait.
         """
         self.steps.append(functools.partial(step, *args))
 
     def enter(self, context: AbstractContextManager[_T]) -> _T:
-        """Enters another for as long. Only a `Block` is sure to be left after an interrupt."""
+        """Enters `context` for this scope. Only a `Block` is sure to exit after an interrupt."""
         if isinstance(context, Block):
             return context._begin(self, *context._args)  # type: ignore[no-any-return]
         value = context.__enter__()
@@ -50,11 +50,12 @@ class Scope:
         return value
 
     def close_with(self, token: object) -> None:
-        if token is not None:  # Several, since a further interrupt can cut each one's call short.
+        if token is not None:  # Several weakrefs: a further interrupt can cut each callback short.
             self._watches = [weakref.ref(token, self.close) for _ in range(_ATTEMPTS)]
 
     def close(self, _: object = None, is_finalizing: Step = sys.is_finalizing) -> None:
-        while self.steps and not is_finalizing():  # By then JAX is gone, and so are globals.
+        # At interpreter shutdown, JAX and globals are gone.
+        while self.steps and not is_finalizing():
             self.steps[-1]()
             del self.steps[-1]
         self._watches = self.before_exit = self.thread = None
@@ -105,7 +106,7 @@ class Block(Finalized, Generic[_T]):
         if not (scopes := self._scopes.copy()):
             return
         if (scope := scopes[-1]).thread != (me := threading.get_ident()):
-            # This thread's, or else any that is open: a generator can change threads.
+            # Prefer this thread's scope, else any open one: a generator can change threads.
             scope = max(scopes[::-1], key=lambda each: (each.thread == me, each.thread is not None))
         try:
             if scope.before_exit is not None:

@@ -1,4 +1,4 @@
-"""A future whose lock no interrupt leaves held, which would stop its worker for good."""
+"""A future whose lock an interrupt cannot leave held: that would block its worker forever."""
 
 import concurrent.futures
 from typing import Any, TypeVar
@@ -20,7 +20,7 @@ class Future(concurrent.futures.Future[_T]):
             self._wait(timeout)
             return super().result()
         finally:
-            self = None  # type: ignore[assignment]  # Its error's traceback holds this frame.
+            self = None  # type: ignore[assignment]  # The error's traceback holds this frame.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._wait(timeout)

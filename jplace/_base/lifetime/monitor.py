@@ -10,18 +10,18 @@ from typing import Any, TypeVar, cast
 
 from jplace._base.errors import JplaceError
 
-_RECHECK_S = 0.25  # An interrupt can come between a change and the wake-up that it is owed.
+_RECHECK_S = 0.25  # Waiters poll: an interrupt can come between a change and its notification.
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Predicate = Callable[[], object]
 
 
 class Monitor(_thread.RLock):  # type: ignore[misc]
-    """`threading.Condition`, whose `with` is Python code that an interrupt leaves locked.
+    """Replaces `threading.Condition`, whose `with` is Python code that an interrupt leaves locked.
 
     Reentrant, since dropping a value can run a finalizer that calls back.
     """
 
-    # What `threading.Condition` uses too.
+    # RLock's private methods, which `threading.Condition` uses too.
     _acquire_restore: Callable[[Any], None]
     _release_save: Callable[[], Any]
     _is_owned: Callable[[], bool]
@@ -72,7 +72,10 @@ class Monitor(_thread.RLock):  # type: ignore[misc]
                 self._acquire_restore(saved[0])
 
     def call_if_free(self, fn: Callable[[], object]) -> None:
-        """For a finalizer, which may neither wait nor enter a change that it has broken into."""
+        """Calls `fn` under the lock if no thread holds it, this one included.
+
+        For finalizers, which must not wait, nor re-enter a change that they have interrupted.
+        """
         taken: list[bool] = []
         try:
             if not self._is_owned():
@@ -101,7 +104,7 @@ class Event:
 
 
 class Repairable:
-    """State that only `@change` methods change. `_repair` works it out anew from its facts."""
+    """State that only `@change` methods modify. `_repair` recomputes the derived part of it."""
 
     def __init__(self, lock: Monitor) -> None:
         self.lock = lock
@@ -121,7 +124,7 @@ class Repairable:
 def change(method: _Method) -> _Method:
     """Runs a `Repairable`'s method under its lock, and repairs what it leaves half done.
 
-    The method raises jplace's own errors only where the state is whole.
+    The method may raise a `JplaceError` only where the state is consistent: no repair follows one.
     """
 
     @functools.wraps(method)

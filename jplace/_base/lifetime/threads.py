@@ -19,7 +19,7 @@ _PATIENCE_S = 10.0
 
 
 class WorkerOwner(Protocol):
-    """What the exit asks of whatever has workers."""
+    """What the exit handler needs from an object that owns workers."""
 
     name: str
     finished: int  # Grows with each job.
@@ -38,10 +38,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def call_on_new_thread(fn: Callable[[], _T], otherwise: Callable[[], _T] | None = None) -> _T:
-    """Where no interrupt comes. It runs to its end even if the wait for it does not.
+    """Calls `fn` on a new thread, out of reach of Ctrl-C. It finishes even if the wait does not.
 
-    `otherwise` gives the result if that takes long: a finalizer on the new thread may be waiting
-    for a lock that this one holds.
+    After `_PATIENCE_S`, `otherwise` supplies the result: a finalizer on the new thread may be
+    waiting for a lock that this thread holds.
     """
     outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
 
@@ -84,7 +84,8 @@ class Worker:
         if self.thread is not None:
             return
         if may_be_interrupted():
-            call_on_new_thread(start, lambda: None)  # It starts once it can.
+            # If the wait times out, the thread starts later.
+            call_on_new_thread(start, lambda: None)
         else:
             start()
 

@@ -48,7 +48,7 @@ from jplace._base.trees.structure import (
 
 Predicate: TypeAlias = Callable[[Any], bool]
 
-_plain_types: set[type] = {str, np.ndarray}  # Of leaves that never call for a walk.
+_plain_types: set[type] = {str, np.ndarray}  # Leaf types that never need a `_Walk`.
 
 
 def flatten(
@@ -78,7 +78,7 @@ def flatten(
 def nnx_parts(tree: Any) -> list[Any] | None:
     """Each NNX module and variable in the tree, once. None if one of them holds itself.
 
-    Ask before `flatten`: JAX's own RecursionError leaves its thread with no depth to spare.
+    Call this before `flatten`: JAX's own RecursionError leaves the thread with no depth to spare.
     """
     parts: dict[int, Any] = {}
 
@@ -196,7 +196,8 @@ class _Walk:
         self._is_leaf = is_leaf
         self._knows_modules = knows_modules
         self._open: set[int] = set()
-        self.shared: dict[int, tuple[Node, Any]] = {}  # With the value, so that its id lasts.
+        # Keeps each value, so that its id is not reused.
+        self.shared: dict[int, tuple[Node, Any]] = {}
 
     def run(self, tree: Any) -> Node:
         try:

@@ -10,12 +10,12 @@ import jax
 from jplace._base.trees.containers import attributes, is_container_type
 from jplace._base.trees.kinds import ARRAYS, derives_from, kind_of
 
-# Every call looks, so only a little: the object may be a tokenizer with its vocabulary.
+# Every transfer searches, so keep it shallow: the object may be a tokenizer with its vocabulary.
 _DEPTH, _MOST_ITEMS = 2, 4
 
 
 def why_left_behind(leaf: Any) -> str | None:
-    """What the leaf is and the way out, if it is seen to hold an array."""
+    """If the leaf hides an array, a description of the leaf and the fix, for a warning."""
     cls: type = type(leaf)
     if not _is_opaque(cls):
         is_ref = cls is not str and isinstance(leaf, jax.Ref)

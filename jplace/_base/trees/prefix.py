@@ -19,7 +19,7 @@ _SUBTREE = object()
 
 
 class MismatchError(Exception):
-    """The end of a sentence that starts with the name of the prefix."""
+    """Its message completes a sentence that starts with the name of the prefix."""
 
 
 def spread(
