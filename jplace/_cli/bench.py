@@ -80,7 +80,8 @@ def _measure(source: Place | None, target: Place | None, nbytes: int) -> dict[st
     seconds: tuple[list[float], ...] = [], []
     for turn in range(2 * (200 if nbytes <= _SMALL else 8)):
         side = (turn + turn // 2) % 2  # Each goes first in turn.
-        value = data if source is None else copy(data, source)  # New: JAX caches host reads.
+        # A new array each time: JAX caches host reads.
+        value = data if source is None else copy(data, source)
         began = time.perf_counter()
         result = jax.block_until_ready(calls[side](value))
         seconds[side].append(time.perf_counter() - began)

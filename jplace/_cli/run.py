@@ -67,7 +67,7 @@ def prepare(words: list[str], place: str | None) -> Callable[[], None]:
 
 
 def _read_variables(package: str) -> None:
-    """Each of the two reads its variables when it is imported."""
+    """jax and jplace each read their environment variables when they are imported."""
     if package == "jax":
         script_variables.apply_to_jax()
     else:
@@ -81,14 +81,14 @@ def _find_module(name: str) -> ModuleSpec:
         spec = importlib.util.find_spec(name) if name.partition(".")[0] else None
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
-            raise  # A package of the program's lacks something else.
+            raise  # One of the program's packages failed to import another module.
         spec = None
     if spec is None:
         raise UsageError(f"There is no module {name!r}. For a file, leave out -m.")
     return spec if spec.submodule_search_locations is None else _find_module(f"{name}.__main__")
 
 
-# Neither goes through runpy, which takes `__main__` back while threads and exit handlers need it.
+# Neither function uses runpy: it restores `__main__` while threads and exit handlers need ours.
 def _run_module(spec: ModuleSpec, names: dict[str, Any]) -> None:
     names.update(__file__=spec.origin, __cached__=spec.cached, __loader__=spec.loader)
     names.update(__package__=spec.parent, __spec__=spec)

@@ -24,7 +24,8 @@ _ON, _OFF = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off
 _PRINT_OPTION = "import sys, pickle, jax; print(pickle.dumps(jax.config.values[sys.argv[1]]).hex())"
 
 _tell: Callable[[str], None] = print
-_as_jax_read: dict[str, str] | None = None  # None once the script has imported JAX.
+# The environment when JAX was imported here; None once the script has imported JAX.
+_as_jax_read: dict[str, str] | None = None
 _started_early = False
 _for_children: set[str] = set()  # Changed too late to matter in this process.
 _reported: set[str] = set()
@@ -103,7 +104,7 @@ def _as_a_new_jax_reads(option: str) -> Any:
 
 
 def report_at_end() -> None:
-    report_missing_devices()  # On a GPU machine it shows only now.
+    report_missing_devices()  # On a GPU machine, the shortfall is known only now.
     for problem in startup.overwritten(but=_for_children):
         _tell(problem)
 
