@@ -1,4 +1,4 @@
-"""The ways out of one lack of memory: the likeliest first, and none that cannot help."""
+"""Advice for one out-of-memory error: the likeliest remedy first, and none that cannot help."""
 
 import math
 from collections.abc import Iterator
@@ -28,11 +28,14 @@ def ways_out(now: Situation) -> list[str]:
 
 
 def _by_cause(now: Situation) -> list[str]:
-    """A cause counts if it is a quarter of the shortfall or, where that is unknown, of all."""
+    """Advice for each cause that accounts for at least a quarter of the shortfall.
+
+    Where the shortfall is unknown, the bytes needed plus the bytes in use stand in for it.
+    """
     found = [cause for find in causes.ALL if (cause := find(now)).nbytes > 0]
     short = now.shortfall or now.needed
     least = now.shortfall or now.needed + now.figures.stats.in_use_bytes
-    # Arrays that pile up fall short by little, and would soon fill what a small saving frees.
+    # When arrays accumulate, the shortfall is small, but they would soon refill a small saving.
     piled_up = causes.live_arrays(now).nbytes
 
     def rank(cause: causes.Cause) -> tuple[bool, int]:
@@ -52,7 +55,7 @@ def _memory_limit(now: Situation) -> Iterator[str]:
 
 
 def _fraction(now: Situation) -> Iterator[str]:
-    """Only if the fraction is what binds, and a higher one would be enough."""
+    """Advises a higher fraction, if the fraction is the limit in force and raising it is enough."""
     place, limit = now.place, now.account.configured_limit
     binds = now.is_refusal or (now.limit is not None and devices.is_cuda(place.device))
     if place.type is not AllocationType.GPU or limit is None or not binds:

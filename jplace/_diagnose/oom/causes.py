@@ -23,9 +23,10 @@ HIGHEST_USEFUL_FRACTION = 0.95  # CUDA's libraries need the rest.
 
 
 class Cause(NamedTuple):
-    nbytes: int  # The most that its ways out can give back.
+    nbytes: int  # The most that its remedies can free.
     ways: Sequence[str] = ()
-    is_waste: bool = False  # The program runs as it is without it, so it comes first if enough.
+    # Freeing it does not change the program, so it ranks first if it covers the shortfall.
+    is_waste: bool = False
 
 
 NONE = Cause(0)
@@ -193,7 +194,7 @@ def holders_of_the_card(now: Situation) -> str:
 
 
 def other_processes(now: Situation) -> Cause:
-    """They count only as far as the limit would let this process take their memory."""
+    """Other processes' memory, counted only as far as our own limit would let us use it."""
     if not now.others_bytes or now.room is None or capacity.uses_unified_memory():
         return NONE
     in_use = now.figures.stats.in_use_bytes

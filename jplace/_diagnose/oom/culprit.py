@@ -42,7 +42,7 @@ class Suspect:
         return self._profiles[place]
 
     def is_one_operation(self, profile: Profile) -> bool:
-        """Whether it is one of JAX's own, called outside `jit`."""
+        """Whether the program is a single JAX operation, called outside `jit`."""
         name = (self.executable.name or "").removeprefix("jit_").strip("_")
         at = self.compiled_at and (self.compiled_at.number, self.compiled_at.function)
         is_jaxs = any(hasattr(each, name) for each in (jax.numpy, jax.lax, jax.nn, jax.random))
@@ -59,7 +59,7 @@ def cards() -> list[Device]:
 
 
 def programs(error: BaseException, failure: Shortage) -> list[Suspect]:
-    """Those that could have made the request, the likeliest first."""
+    """The programs that could have made the failed request, the likeliest first."""
     if failure.memory == "host" and failure.library:
         return with_too_much_scratch()
     if failure.memory not in ("device", "host") or not failure.nbytes:
@@ -108,7 +108,7 @@ def is_from_a_transfer(error: BaseException) -> bool:
 
 
 def _is_large_enough(executable: Executable, failure: Shortage) -> bool:
-    """Goes by what costs nothing to read."""
+    """A first filter, which uses only the figures that are cheap to read."""
     if not any(_could_say(device, failure) for device in executable.devices):
         return False
     sizes = executable.sizes
@@ -130,7 +130,10 @@ def _asks_for(program: Suspect, failure: Shortage) -> bool:
 
 
 def _uploads(program: Suspect, failure: Shortage, lines: list[Line]) -> bool:
-    """A call uploads its host arguments, but so may any other code. This needs a second sign."""
+    """Whether the failed request could be the upload of one of the program's arguments.
+
+    Any other code may upload that size too, so the call's line or total size must also match.
+    """
     footprint = program.footprint
     if not any(failure.could_be(each.nbytes) for each in footprint.arguments or ()):
         return False
@@ -153,7 +156,7 @@ def with_too_much_scratch() -> list[Suspect]:
 
 
 def site(failure: Shortage, found: Sequence[Suspect], everywhere: Sequence[PlaceReport]) -> Site:
-    """The place that XLA names, else the program's, else the fullest that could have said this."""
+    """The place that XLA names, else the program's, else the fullest that matches the error."""
     is_pinned = failure.memory in ("pinned", "staging")
     kind = devices.PINNED_MEMORY if is_pinned else devices.DEVICE_MEMORY
     of_kind = [each for each in everywhere if each.place.memory_kind == kind] or everywhere

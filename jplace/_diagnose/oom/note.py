@@ -34,7 +34,7 @@ def explain_oom() -> Block[None]:
 
 
 def explain(error: BaseException) -> None:
-    """Notes the help on each lack of memory in `error`, once. Never raises: that would hide it."""
+    """Adds the note to each out-of-memory error in `error`, once. Never raises or masks `error`."""
     for each, failure in failures_in(error):
         _note(each, failure)
 
@@ -50,7 +50,7 @@ def _explain_transfer(error: OutOfMemoryError, cause: plan.Refusal | BaseExcepti
 
 
 def explain_offloaded(error: BaseException, place: Place, nbytes: int | None = None) -> None:
-    """Its programs and transfers are jplace's, so the advice on those is replaced."""
+    """Explains an error of `offload`, replacing the advice on jplace's own programs and copies."""
     for each, failure in failures_in(error):
         if failure.memory not in (None, "device") and not isinstance(each, OutOfMemoryError):
             _note(each, failure)

@@ -73,7 +73,7 @@ class Situation:
 
     @property
     def absent_arguments(self) -> list[int]:
-        """The bytes of those that are in no live array."""
+        """The sizes of the program's arguments that match no live array."""
         return self._matched[0]
 
     @functools.cached_property
@@ -112,14 +112,14 @@ class Situation:
 
     @property
     def freed_since(self) -> int:
-        """If there is room by now, the most that can have been in the way."""
+        """If there is room by now, an upper bound on the bytes freed since the failure."""
         stats = self.figures.stats
         is_known = self.has_room and stats.source == "allocator" and not self.is_refusal
         return max(0, (stats.peak_bytes or 0) - stats.in_use_bytes) if is_known else 0
 
     @functools.cached_property
     def other_arrays(self) -> tuple[list[MemoryHolder], list[MemoryHolder]]:
-        """Those that only the program's variables keep, and those that JAX's caches keep."""
+        """Live arrays that are not arguments: (held by user code only, held by JAX's caches)."""
         arrays, line_of = self._matched[1], functools.cache(origins.users_line)
         could_matter = 4 * sum(buffers.sizes(arrays)) >= (self.shortfall or 0) > 0
         cached = caches.closed_over_ids() if could_matter else set()

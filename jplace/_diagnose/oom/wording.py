@@ -130,7 +130,7 @@ def _summary(now: Situation) -> Iterator[str]:
 
 
 def _doubts(error: BaseException, now: Situation, found: Sequence[Suspect]) -> Iterator[str]:
-    # An estimate compiles a program's twin, which is no other suspect.
+    # `estimate_memory` compiles a duplicate of a program, which must not count as a second suspect.
     described = {_described(each, now.place): each for each in reversed(found)}
     chosen = _described(found[0], now.place)
     if rivals := [_with_call(text, each) for text, each in described.items() if text != chosen]:

@@ -27,11 +27,11 @@ from jplace._place.place import PlaceLike
 _FIRST_GROWTH = 16
 _MOST_GROWTH = 256  # Small batches hardly show the slope, and absurd shapes crash compilers.
 _MOST_EXAMPLES = 2**31 - 1
-_TRUSTED_PROBES = 7  # After these, every other probe halves the range.
+_TRUSTED_PROBES = 7  # After this many probes, every other probe bisects the range.
 
 
 class _Probe(NamedTuple):
-    n: int  # In multiples.
+    n: int  # The batch size, in units of `multiple_of`.
     allocations: list[int]
     room: Room
     estimate: MemoryEstimate
@@ -107,7 +107,8 @@ def _next(probes: list[_Probe], low: int, high: int | None, most: int) -> int:
         return min(max(_predict(probes[-2], probes[-1], low, low * _MOST_GROWTH), least), most)
     if len(probes) > _TRUSTED_PROBES and len(probes) % 2:
         return max(low + 1, math.isqrt(low * high))
-    # Memory is the greatest of several lines, so the nearest probes show the one that counts.
+    # Memory is the maximum of several linear functions of n, so extrapolate from the two probes
+    # nearest to the limit.
     nearest = sorted(
         probes, key=lambda p: abs(math.log((sum(p.allocations) + 1) / (p.room.nbytes + 1)))
     )
@@ -155,7 +156,7 @@ def _none_fits(probe: _Probe, unit: int) -> OutOfMemoryError:
 def _arguments(make_args: Callable[[int], Sequence[Any]], n: int) -> Sequence[Any]:
     try:
         args = _traced(make_args, n)
-    except Exception:  # It reads values, or draws from an NNX stream. Its own errors come again.
+    except Exception:  # make_args reads values or draws from an NNX stream. Real errors recur.
         args = make_args(n)
     if not isinstance(args, tuple | list):
         raise ArgumentError(
@@ -166,7 +167,7 @@ def _arguments(make_args: Callable[[int], Sequence[Any]], n: int) -> Sequence[An
 
 
 def _traced(make_args: Callable[[int], Sequence[Any]], n: int) -> Any:
-    """Its result, with a `ShapeDtypeStruct` for each array that it would make."""
+    """`make_args(n)`, with a `ShapeDtypeStruct` for each array that it would make."""
     flat: list[Any] = []
 
     def new_arrays() -> list[Any]:

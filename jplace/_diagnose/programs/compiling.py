@@ -37,9 +37,9 @@ def compile_call(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], place: PlaceLike | None
 ) -> CompiledCall:
     require_callable(fn)
-    if type(fn) is functools.partial and hasattr(fn.func, "lower"):  # Keeps what it donates.
+    if type(fn) is functools.partial and hasattr(fn.func, "lower"):  # Keeps its donation settings.
         return compile_call(fn.func, (*fn.args, *args), fn.keywords | dict(kwargs), place)
-    is_module = is_equinox(fn) or is_nnx(fn)  # As is what `eqx.filter_jit` gives.
+    is_module = is_equinox(fn) or is_nnx(fn)  # `eqx.filter_jit` returns a module too.
     is_jitted = hasattr(fn, "lower") and not is_module
     values = [fn if is_module else None, *args, *kwargs.values()]
     leaves, structure = flatten(values, opens_unknown=not is_jitted)
@@ -64,7 +64,7 @@ def compile_call(
     with thread_state.options(default_device=home.device), executables.deep_stacks():
         try:
             lowered = lower(traces_numbers=True)
-        except TypeError:  # As JAX's errors for a tracer used as a flag or a size are.
+        except TypeError:  # JAX raises a TypeError for a tracer used as a flag or a size.
             if is_jitted or not any(type(leaf) in (bool, int, float) for leaf in leaves):
                 raise
             lowered = lower(traces_numbers=False)
@@ -104,7 +104,7 @@ def _is_on(place: Place, leaf: Any) -> bool:
 
 
 def _closed_over(executable: Executable, place: Place) -> list[Any]:
-    """Newer JAX passes these as arguments. Gives a live array of each one's type."""
+    """A live array matching each closed-over constant, which newer JAX passes as an argument."""
     types = [(each.shape, each.dtype) for each in executable.closed_over_types()]
     if not types:
         return []
@@ -145,7 +145,10 @@ def _lower_over_arrays(
     structure: Any,
     traces_numbers: bool,
 ) -> Any:
-    """All else is static. `eqx.filter_jit`'s own `lower` would take the types for static too."""
+    """Lowers `fn` with all but its arrays static.
+
+    `eqx.filter_jit`'s own `lower` would treat the `ShapeDtypeStruct`s as static too.
+    """
     is_filtered = is_equinox(fn) and hasattr(fn, "donate_rest")
     root = root_of(structure, leaves)
     assert isinstance(root, Branch)

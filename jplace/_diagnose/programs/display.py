@@ -106,7 +106,7 @@ def plot(profile: Profile, limit: int | None, ax: "Axes | None") -> "Axes":
     ax.set_title(f"{profile.name} on {ledger.describe(profile.place)}", parse_math=False)
     ax.set(xlabel="instruction (a loop's body counts once)", ylabel=name, ylim=(0, top / unit))
     ax.margins(x=0)
-    # Handed over by hand: matplotlib would leave out a file whose name begins with _.
+    # Labels are set afterwards: matplotlib would drop one whose file name begins with _.
     drawn = [*ax.patches[len(ax.patches) - len(layers) :], *ax.lines[-1 - (limit is not None) :]]
     labels = [str(each.get_label()) for each in drawn]
     legend = ax.legend(

@@ -159,7 +159,7 @@ def estimate_of(call: CompiledCall, room: Room | None) -> MemoryEstimate:
         and profile.scratch
         and not room.holds([*call.allocations, profile.scratch.nbytes])
     ):
-        fits = None  # The library may or may not work through it in pieces.
+        fits = None  # XLA's CPU library may or may not need all of its scratch at once.
     estimate = MemoryEstimate(sizes.arguments, sizes.results, sizes.temporaries, total, fits)
     estimate._profile = profile
     estimate.limit_bytes = None if room is None else room.nbytes + total - sum(call.allocations)

@@ -19,7 +19,8 @@ class Footprint:
 
     sizes: Sizes
     arguments: tuple[HloType, ...] | None = None
-    new_results: tuple[int, ...] | None = None  # The bytes of those in no donated buffer.
+    # The sizes of the results that reuse no donated buffer.
+    new_results: tuple[int, ...] | None = None
 
     @property
     def total_bytes(self) -> int:
@@ -27,8 +28,10 @@ class Footprint:
         return sizes.arguments + sizes.results - sizes.donated + sizes.temporaries
 
     def match(self, arrays: Iterable[Any]) -> tuple[list[int], list[Any]]:
-        """Pairs arguments with `arrays` by type. Gives the bytes of each argument that is left
-        over, and the arrays that are."""
+        """Pairs arguments with `arrays` by type.
+
+        Returns each argument's size (0 if it was matched), and the unmatched arrays.
+        """
         if self.arguments is None:
             present = sum(_shard_bytes(array) for array in arrays)
             return [max(0, self.sizes.arguments - present)], []
@@ -44,7 +47,7 @@ class Footprint:
         return missing, others
 
     def allocations(self, missing: list[int]) -> list[int]:
-        """In the order in which a call makes them."""
+        """The sizes that a call allocates, in order."""
         results = self.sizes.results - self.sizes.donated
         arrays = sorted(self.new_results or (), reverse=True)
         return [*missing, *arrays, max(0, results - sum(arrays)), self.sizes.temporaries]
@@ -62,7 +65,7 @@ def _shard_bytes(array: Any) -> int:
 
 
 def footprint_of(sizes: Sizes, executable: Executable) -> Footprint:
-    with contextlib.suppress(Exception):  # The profile says why.
+    with contextlib.suppress(Exception):  # `profile_of` reports the error.
         return _with_types(sizes, executable.module)
     return Footprint(sizes)
 
@@ -71,7 +74,7 @@ def _with_types(sizes: Sizes, module: hlo.Message) -> Footprint:
     arguments = [hlo.array_type(shape) for shape in module.signature.parameters]
     results = hlo.array_types(module.signature.result)
     donated = {entry.output[0] if entry.output else 0 for entry in module.donations.entries}
-    if not sizes.host:  # The CPU client does not set them apart.
+    if not sizes.host:  # The CPU client counts pinned arrays with the device's.
         pinned = [
             sum(each.nbytes for each in types if each.is_on_host)
             for types in (arguments, results, [results[n] for n in donated])

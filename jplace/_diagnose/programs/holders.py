@@ -16,7 +16,7 @@ Kind: TypeAlias = Literal["temporary", "result", "argument", "unattributed"]
 
 # JAX names an array by its parameter and its path: params['w'], or args[0]['w'] under *args.
 _ARGUMENT = re.compile(r"(?:args|kwargs|dynamic_(?:no)?donate)\[[^\]]*\]|[^\[.]*")
-# `eqx.filter_jit` packs them in three.
+# `eqx.filter_jit` packs the arguments into these three groups.
 EQUINOXS_ARGUMENTS = {"fun": "the module", "first": "the first one", "rest": "all but the first"}
 
 
@@ -57,7 +57,7 @@ def argument_name(path: str) -> str:
 
 
 def group_of(buffer: Buffer, names: Sequence[str], plain_phase: str | None) -> Group:
-    """`plain_phase` is that of what is not differentiated."""
+    """`plain_phase` is the phase to give a buffer that is outside any differentiation."""
     if buffer.argument is not None:
         return Group("argument", None, None, argument_name(names[buffer.argument]))
     line, phase = buffer.origin

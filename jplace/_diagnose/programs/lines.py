@@ -49,9 +49,10 @@ class Lines:
     def of_output(
         self, instruction: Message, root: Message, fused: HloComputation | None, given: list[Origin]
     ) -> Origin:
-        """The line that computed an output's values. `given` holds those of the operands."""
+        """The origin of the line that computed an output. `given` holds the operands' origins."""
         stacking = None
-        # Each with the computation whose operands it names. A fusion's root knows best.
+        # (instruction, the fusion that contains it). A fusion's root is tried first: its line is
+        # the most precise.
         todo, seen = [(instruction, None), (root, fused)], set()
         inherited: list[Origin] = []
         while todo:

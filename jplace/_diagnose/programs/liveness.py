@@ -30,7 +30,7 @@ class Buffer:
     start: int
     end: int
     origin: Origin
-    sources: frozenset[int] = frozenset()  # The arguments that it is a changed form of.
+    sources: frozenset[int] = frozenset()  # The arguments from which it is computed elementwise.
     argument: int | None = None
     is_result: bool = False
     is_saved: bool = False  # Made by the forward pass, and read by the backward pass.
@@ -56,7 +56,8 @@ class Liveness:
             entry.computation: entry.sequence.instructions for entry in module.schedule.sequences
         }
         self.steps = 0
-        self.scratch: list[Buffer] = []  # The values inside the largest routine of a library's.
+        # The intermediates of the largest fusion that a library runs.
+        self.scratch: list[Buffer] = []
         self._buffers: list[Buffer] = []
         self._overwrites: list[tuple[Buffer, Buffer]] = []  # An operand, and a result.
         self._started: dict[int, tuple[Value, Value]] = {}  # The operands, and the result.

@@ -25,10 +25,10 @@ class HloComputation(NamedTuple):
 class OutputBuffer(NamedTuple):
     """Operands are given by position."""
 
-    root: Message  # The instruction that computes it: inside a fusion, that output's.
-    updates: int | None  # The operand whose buffer it is.
+    root: Message  # The instruction that computes this output, inside the fusion if there is one.
+    updates: int | None  # The operand that the output updates in place.
     follows: frozenset[int]  # The operands that reach it element by element.
-    may_overwrite: frozenset[int]  # Those that it reads in no other way.
+    may_overwrite: frozenset[int]  # The operands that it reads only element by element.
 
 
 def outputs(instruction: Message, count: int, fused: HloComputation | None) -> list[OutputBuffer]:
@@ -63,7 +63,7 @@ def _of_fusion(fused: HloComputation, count: int) -> list[OutputBuffer]:
 def _parameters_read(
     inside: Mapping[int, Message], root: Message
 ) -> tuple[frozenset[int], frozenset[int]]:
-    """Those that `root` reads element by element, and those that it reads in another way."""
+    """The parameters that `root` reads elementwise, and those that it reads in another way."""
     found: dict[bool, set[int]] = {True: set(), False: set()}
     todo, seen = [(root.id, True)], set()
     while todo:

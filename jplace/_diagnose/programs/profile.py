@@ -25,7 +25,7 @@ from jplace._diagnose.programs.liveness import Buffer, Liveness
 from jplace._memory import origins
 from jplace._place.place import Place
 
-# Beyond these shares of XLA's own total, jplace has misread the program.
+# If the live buffers are outside these shares of XLA's total, jplace has misread the program.
 _LEAST_SHARE, _MOST_SHARE, _SLACK = 0.1, 1.25, 64 * KIB
 
 
@@ -106,7 +106,7 @@ def _read(module: hlo.Message, footprint: Footprint, place: Place) -> Profile:
 
 
 def _within(alive: list[Buffer], total: int) -> list[Buffer]:
-    """If they come to more than XLA's total, the newest share a buffer in a way that we missed."""
+    """Trims the buffers to XLA's total, assuming that the newest are aliases that we missed."""
     nbytes = sum(each.type.nbytes for each in alive)
     if not _LEAST_SHARE * total - _SLACK <= nbytes <= _MOST_SHARE * total + _SLACK:
         raise hlo.UnreadableError(
@@ -143,14 +143,15 @@ def _label(group: Group) -> str:
 
 
 def _donors(liveness: Liveness) -> tuple[tuple[str, int], ...]:
-    """The arguments of which most comes back, changed, in a buffer of its own."""
+    """The arguments worth donating: at least half of each is returned, updated, in new buffers."""
     unused = {n: each.type for n, each in enumerate(liveness.arguments) if not each.type.is_on_host}
     whole: collections.Counter[str] = collections.Counter()
     for n, type_ in unused.items():
         whole[argument_name(liveness.names[n])] += type_.nbytes
     saved: collections.Counter[str] = collections.Counter()
     results = [each for each in liveness.results if each and each.sources - liveness.donated]
-    # Adam's moments follow only themselves, and the parameters follow all three.
+    # Fewest sources first: each Adam moment derives from itself only, and the parameters from all
+    # three.
     for result in sorted(results, key=lambda each: len(each.sources)):
         fitting = [n for n in sorted(result.sources) if unused.get(n) == result.type]
         if fitting:

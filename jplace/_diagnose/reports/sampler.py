@@ -10,8 +10,9 @@ from jplace._memory.stats import MemoryStats, observe
 
 _INTERVAL_S = 0.01
 _FREEING_S = 0.02
-_SHARE = 0.01  # Of the elapsed time: counting live arrays holds the GIL.
-# What may be spent at once, so that a short block is sampled at every transfer.
+# Sampling may take this share of the elapsed time: counting live arrays holds the GIL.
+_SHARE = 0.01
+# Sampling time that may be spent in a burst, so that a short block is sampled at every transfer.
 _ALLOWANCE_S = 0.01
 
 
@@ -32,13 +33,13 @@ class Sampler:
         self._find_accounts = find_accounts
         self._record = record
         self._accounts: list[ledger.Account] = []
-        self._users: dict[object, int] = {}  # What was outside the ledger as each began.
+        self._users: dict[object, int] = {}  # Each user's `_unplaced` at its start.
         self._worker: Worker | None = None
         self._paid_until = 0.0
         # What was in use at the newest user's first and highest samples.
         self._first = self._highest = 0
         self._unplaced = 0  # What was in use outside the ledger at the last sample.
-        self._doubt = 0  # Grows with each likely peak that was none.
+        self._doubt = 0  # The margin for `_is_likely_peak`. Grows with each false alarm.
 
     def start(self, user: object = None) -> None:
         with self.lock:
@@ -100,8 +101,9 @@ class Sampler:
         if self._paid_until - time.monotonic() < _ALLOWANCE_S / _SHARE:
             self._paid_sample()
         elif self._is_likely_peak() and self._is_likely_peak(checks_ends=True):
-            # Worth a count at any price. Asking for a sixteenth more each time, and for twice the
-            # error of each wrong guess, keeps the number of such counts logarithmic.
+            # A likely peak is sampled even over the time budget. Requiring a sixteenth more each
+            # time, and twice the error of each false alarm, keeps the number of such samples
+            # logarithmic.
             likely = self._unplaced + self._placed()
             if (error := likely - self._paid_sample()) > self._doubt:
                 self._doubt = 2 * error
@@ -137,7 +139,8 @@ class Sampler:
             for account in accounts:
                 if self._users:
                     account.watchers[self._transferred] = None
-                if not account.has_stats:  # Else a sample is cheap, and so is a wrong guess.
+                # With allocator stats, a false alarm costs only a cheap sample.
+                if not account.has_stats:
                     account.recount()
         in_use = sum(stats.in_use_bytes for stats in found)
         self._highest = max(self._highest, in_use)

@@ -49,7 +49,7 @@ class _Samples:
 
 
 class _Figure:
-    """Worked out on demand while the block is open. Its end stores a plain attribute over this."""
+    """A figure computed on demand while the block is open, then shadowed by a plain attribute."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -77,7 +77,7 @@ class MemoryTrack:
         self.place = place
         self._began = time.monotonic()
         self._start: MemoryStats | None = None
-        # A sample goes only to the newest open track, so that nesting costs nothing for each.
+        # Samples go only to the newest open track, so their cost does not grow with nesting.
         self._own = _Samples()
         self._open = others  # The place's open tracks, the oldest first; none once this has ended.
 
@@ -92,7 +92,7 @@ class MemoryTrack:
         start, samples = self._start, self._samples()
         if start is None or (last := samples.last) is None:
             return {"peak_bytes": 0, "delta_bytes": 0, "exact": False}
-        # XLA's peak cannot be reset, so it speaks of this block only once it has risen.
+        # XLA's peak cannot be reset, so it describes this block only if it rose during the block.
         exact = last.source == "allocator" and (last.peak_bytes or 0) > (start.peak_bytes or 0)
         peak = (last.peak_bytes or 0) if exact else samples.highest
         return {
