@@ -55,7 +55,7 @@ class DeviceContext(concurrent.futures.Executor):
         self.device = self.place.device
         self.compute_stream = Stream(self.place, name="compute")
         self.copy_stream = Stream(self.place, name="copy")
-        # Weakly, so that one that is dropped ends its thread. Its lane may still have work.
+        # Weak references, so that a dropped stream ends its thread. Its lane may still have work.
         self._streams: dict[Lane, Callable[[], Stream | None]] = {
             stream._lane: weakref.ref(stream) for stream in (self.compute_stream, self.copy_stream)
         }
@@ -96,7 +96,7 @@ class DeviceContext(concurrent.futures.Executor):
         with self._lock:
             if self._closed:
                 raise EngineError(f"{self!r} has been shut down. Get a new one from the pool.")
-            if len(self._streams) >= self._prune_at:  # Each time that they have doubled.
+            if len(self._streams) >= self._prune_at:  # Prune each time that the count has doubled.
                 self._streams = {
                     lane: reference
                     for lane, reference in self._streams.items()

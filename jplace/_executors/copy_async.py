@@ -67,4 +67,4 @@ def _copy_stream(target: Target) -> Stream:
     pool = DeviceContextPool.instance()
     if pool._serves(place):
         return pool.get(place).copy_stream
-    return Stream(place, name="copy")  # The pool was made without it. Ends with the copy.
+    return Stream(place, name="copy")  # The pool lacks this place. The stream ends with the copy.

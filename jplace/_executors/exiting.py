@@ -29,7 +29,7 @@ _raised_at: dict[int, float] = {}  # By thread.
 
 
 class ExitingError(SystemExit):
-    """Raised in a job that outlasts the exit's patience, as soon as it is back in Python."""
+    """Raised in a job that outlasts the exit's grace period, as soon as it is back in Python."""
 
     def __init__(self) -> None:
         super().__init__("The process is exiting.")
@@ -37,7 +37,7 @@ class ExitingError(SystemExit):
 
 
 class _NeverRaisedError(SystemExit):
-    """For a job that catches every error: its thread blocks as it makes this one."""
+    """For a job that catches every error: constructing this one blocks the job's thread forever."""
 
     def __init__(self) -> None:
         for worker in filter(Worker.is_current, threads.running.copy()):
@@ -62,7 +62,7 @@ def _finish_queued_work() -> None:
     began, told, settled = time.monotonic(), False, None
     while owners := _owners():
         busy = [owner for owner in owners if owner.has_work()]
-        # A job can hand work to a lane that was just found idle, so it takes two quiet looks.
+        # A job can hand work to a lane that was just found idle, so check twice in a row.
         progress = None if busy else [owner.finished for owner in owners]
         if progress is not None and progress == settled:
             return
@@ -74,7 +74,7 @@ def _finish_queued_work() -> None:
 
 
 def _stop_workers(patience: float) -> bool:
-    """Says whether they have all ended in that time."""
+    """Cancels all work, and returns whether every worker ended within `patience` seconds."""
     deadline, stopped = time.monotonic() + patience, set[WorkerOwner]()
     while (workers := threads.running.copy()) or threads.helpers:
         for owner in set(workers.values()) - stopped:  # A job can start further lanes.
@@ -83,15 +83,18 @@ def _stop_workers(patience: float) -> bool:
         if time.monotonic() > deadline:
             return False
         time.sleep(0.001)
-    for thread in threading.enumerate():  # Their last act is to drop JAX's state of the thread.
+    for thread in threading.enumerate():  # A thread's last step frees its JAX thread-local state.
         if thread.name.startswith(threads.PREFIX) and thread.is_alive():
             thread.join(_QUIET_S)
     return True
 
 
 def _raise_in(ident: int, error: type[BaseException]) -> None:
-    """Until some thread takes such an error, Python 3.11 spins at each call that a debugger or
-    coverage traces, and a blocked thread never takes its own. So the caller takes one too."""
+    """Raises `error` asynchronously in the thread `ident`.
+
+    Until some thread receives such an error, Python 3.11 spins at each call that a debugger or
+    coverage traces, and a blocked thread never receives its own. So the caller receives one too.
+    """
     idents = map(ctypes.c_ulong, (ident, threading.get_ident()))
     errors = map(ctypes.py_object, (error, _OwnError))
     with contextlib.suppress(_OwnError):  # One call, so that no traced one comes between the two.
@@ -99,7 +102,10 @@ def _raise_in(ident: int, error: type[BaseException]) -> None:
 
 
 def _get_workers_out_of_jax() -> None:
-    """A worker that is blocked outside JAX does no harm, and its error keeps it from going back."""
+    """Raises `ExitingError` in each worker, and waits until none can be inside JAX.
+
+    A worker that is blocked outside JAX is harmless: the pending error keeps it from re-entering.
+    """
     began, told, asked = time.monotonic(), False, set()
     while True:
         idents = [each.ident for w in threads.running.copy() if (each := w.thread) and each.ident]
@@ -122,7 +128,7 @@ def _get_workers_out_of_jax() -> None:
 
 
 def _may_enter_jax(ident: int) -> bool:
-    """Whether it has caught its error, or is below one of JAX's functions."""
+    """Whether the thread has caught its `ExitingError`, or has a JAX function on its stack."""
     if (frame := sys._current_frames().get(ident)) is None:
         return False
     if ident in _raised_at:
@@ -132,7 +138,7 @@ def _may_enter_jax(ident: int) -> bool:
 
 
 def _processor_time() -> float:
-    """Of the workers and XLA's threads. A compiled call shows in no frame, and in no array yet."""
+    """CPU time of the workers and XLA's threads: no frame or array shows a running program."""
     ours = {worker.thread for worker in threads.running.copy()}
     others = {thread.native_id for thread in threading.enumerate() if thread not in ours}
     found = psutil.Process().threads()
@@ -166,7 +172,7 @@ def _at_exit() -> None:
 
 
 def _in_worker_process() -> None:
-    """One that `multiprocessing` has forked ends without the exit handlers."""
+    """Exit handling for a process forked by `multiprocessing`, which skips `atexit` handlers."""
     if multiprocessing.parent_process() is None or devices.forked():
         return
     with contextlib.suppress(KeyboardInterrupt):
@@ -179,7 +185,7 @@ def _in_worker_process() -> None:
 
 
 def _after_threads(others: list[threading.Thread]) -> None:
-    """The process waits for these too, and they may queue more."""
+    """The process also waits for these non-daemon threads, which may queue more work."""
     for thread in others:
         thread.join()
     _finish_queued_work()
@@ -191,4 +197,4 @@ def _register(_: object = None) -> None:
 
 
 _register()
-multiprocessing.util.register_after_fork(_register, _register)  # A fork forgets the first.
+multiprocessing.util.register_after_fork(_register, _register)  # A fork clears the finalizers.

@@ -51,7 +51,7 @@ class Lane(JobQueue):
         self._workers = list(map(Worker, names))
 
     def start(self) -> None:
-        """Safe to repeat. Whoever is to stop the lane must have it by now."""
+        """Safe to repeat. Store the lane first, so that it can be stopped after an interrupt."""
         for n, worker in enumerate(() if self.started else self._workers):
             worker.start(self, functools.partial(self._work, n))
         self.started = True
@@ -88,7 +88,8 @@ class Lane(JobQueue):
         self._abandoned |= cancel
         self.stopped = True
         self._tokens.put(False)
-        if cancel:  # They stay queued meanwhile, so a worker cancels what an interrupt leaves.
+        # Jobs stay queued until all are cancelled, so a worker finishes this after an interrupt.
+        if cancel:
             for job in (*(job for *_, job in sorted(self._heap)), *filter(None, self._running)):
                 job.cancel()
             self._heap.clear()

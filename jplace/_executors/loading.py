@@ -31,7 +31,7 @@ class End(NamedTuple):
 
 
 class State(NamedTuple):
-    """What the loader's `get_state` gave. Its error matters only to whoever asks for that."""
+    """The result of the loader's `get_state`. An error is raised only if the state is read."""
 
     value: Any
     error: BaseException | None
@@ -47,7 +47,7 @@ class State(NamedTuple):
 class Item(NamedTuple):
     value: Any
     number: int
-    arrival: Fence | None  # For an item that crosses a bus.
+    arrival: Fence | None  # Set for an item that is copied to an accelerator.
     hold_until: float
     state: State | None = None  # The loader's, just after it gave this item.
 
@@ -62,13 +62,17 @@ class LoaderIterator:
         self.items = items
 
 
-# By the id of an iterator. A stopped loader may still be inside it, and a new one must wait.
+# The latest loader of each iterator, by id. A cancelled one may still be inside `next`, and its
+# successor must wait for it.
 _latest: weakref.WeakValueDictionary[int, "Loader"] = weakref.WeakValueDictionary()
 
 
 class Loader(Job):
-    """While it waits it holds the iterator and the items only weakly, since those may refer to the
-    prefetcher, which must be free to be collected."""
+    """The job that loads and sends a prefetcher's items.
+
+    While waiting, it holds the iterator and the items weakly: they may refer to the prefetcher,
+    which must stay collectable.
+    """
 
     def __init__(
         self, source: LoaderIterator, ready: Ready, target: Target, size: int, has_state: bool
@@ -76,7 +80,8 @@ class Loader(Job):
         self.changed = Monitor()
         self.cancelled = False
         self.taken = 0  # How many items the consumer has come for.
-        # Anything wakes the thread. A source is for it to drop, so that a generator ends there.
+        # Any item wakes the thread. The thread also drops a `LoaderIterator` sent here, so that a
+        # generator is closed on that thread.
         self.wake: queue.SimpleQueue[object] = queue.SimpleQueue()
         self._source, self._ready = weakref.ref(source), weakref.ref(ready)
         self._queued: float = 0  # How many items' copies are queued; infinite once no more come.
@@ -162,17 +167,17 @@ class Loader(Job):
         if is_read_late:
             began = time.monotonic()
             jax.block_until_ready(arrays)
-            # The next copy can start only now. Holding this item for as long again costs no more
-            # than the overlap would save.
+            # The next copy can start only now. Delay this item by at most the time that its copy
+            # took, which costs no more than the overlap would save.
             hold_until = 2 * time.monotonic() - began
         state = State.of(source.items) if self._has_state else None
         arrival = Fence(arrays) if accelerators else None
         return Item(tree.structure.unflatten(leaves), number, arrival, hold_until, state)
 
     def hold(self, item: Item) -> None:
-        """Lets the next item's copy be queued before the work on this one, which it would wait for.
+        """Delays `item` until the next copy is queued, or that copy would wait for work on `item`.
 
-        Only while this item is on its way and so of no use yet: the loader may be slow, or need
+        Waits only while `item` is still in transit and so unusable: the loader may be slow, or need
         the consumer to go on.
         """
         while item.arrival is not None and self._queued <= item.number + 1:

@@ -1,7 +1,7 @@
 """Flax NNX modules as a job's arguments: the job gets a copy, and its changes are written back.
 
-Not the module itself, which jobs on several devices could then not share: each would move it from
-under the others, and `nnx.jit` empties a module for a moment as it updates it.
+Jobs on several devices could not share the module itself: each would move it from under the
+others, and `nnx.jit` empties a module for a moment as it updates it.
 """
 
 import contextlib
@@ -103,7 +103,7 @@ class _Changes:
                 for name, (old, new) in pairs.items():
                     if (theirs := now.get(name, _ABSENT)) is not old:
                         if not self._differs([(old, new)]):
-                            continue  # What the job has only moved must not undo another's update.
+                            continue  # An unchanged value must not overwrite another's update.
                         if self._differs([(old, theirs)]):
                             overwritten.append(type(original).__name__)
                     if new is not _ABSENT:
@@ -129,7 +129,7 @@ class _Changes:
         return found
 
     def _differs(self, pairs: list[tuple[Any, Any]]) -> bool:
-        """By value, since `nnx.jit` renews every array, even those that it only reads."""
+        """Compares by value: `nnx.jit` replaces every array, even those that it only reads."""
         # Small arrays first: a step count most often settles it.
         pairs.sort(key=lambda pair: pair[1].size if kind_of(pair[1]) is Kind.JAX else math.inf)
         return not all(

@@ -29,7 +29,7 @@ def wait_until_ready(result: Any, request: Stack | None) -> None:
 def clear_frame_locals(error: BaseException) -> BaseException:
     """`error`, without the local variables of its frames, which would hold device memory.
 
-    A lack of memory is explained first, while they still do.
+    An out-of-memory error gets its note first, while those arrays are still alive.
     """
     note.explain(error)
     seen: set[int] = set()
@@ -39,7 +39,7 @@ def clear_frame_locals(error: BaseException) -> BaseException:
             continue
         seen.add(id(link))
         for frame, _ in traceback.walk_tb(link.__traceback__):
-            if not frame.f_code.co_flags & _RESUMABLE:  # Clearing those would close them.
+            if not frame.f_code.co_flags & _RESUMABLE:  # Clearing would close a generator.
                 with contextlib.suppress(RuntimeError):  # Still running.
                     frame.clear()
         links += link.__cause__, link.__context__

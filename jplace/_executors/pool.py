@@ -293,7 +293,7 @@ def _share(works: Iterable[Callable[[], _T]], contexts: list[DeviceContext]) -> 
 
 
 class _InOrder(Generator[_T, None, None]):
-    """A bare generator that is closed before its first item runs none of its clean-up."""
+    """Yields results in order. A bare generator would not clean up if closed before it starts."""
 
     def __init__(self, futures: list[Future[_T]]) -> None:
         self._futures = collections.deque(futures)

@@ -26,8 +26,8 @@ def _after_break(
 ) -> None:
     """Gives the thread a moment to leave the loader, which the program may use next.
 
-    Never in a garbage collection, which has cleared the weak reference by now: that can happen on
-    any thread, with any lock held.
+    Does nothing in a cyclic garbage collection, which has cleared the weak reference by now: a
+    collection can run on any thread, with any lock held.
     """
     if prefetcher() is not None and not is_finalizing() and not devices.forked():
         lane.join(_AFTER_BREAK_S)

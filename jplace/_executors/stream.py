@@ -46,10 +46,11 @@ class _Gate(Job):
     def run(self) -> None:
         while not (self._opened.wait(_RECHECK_S) or self._has_ended()):
             if self._future() is None and self._stream() is None and not self._opened.is_set:
-                self._lane.stop(cancel=True)  # Nobody is left who could open it.
+                # The future and the stream are gone: the gate cannot open.
+                self._lane.stop(cancel=True)
 
     def _has_ended(self) -> bool:
-        """An interrupt in the future's `cancel` leaves out its callbacks."""
+        """Polls the future: an interrupt in its `cancel` skips the callbacks."""
         return (future := self._future()) is not None and future.done()
 
     def cancel(self) -> None:

@@ -78,7 +78,7 @@ class Submission(Job):
         try:
             executables.watch(future)
             if future.claim():
-                # Popped into the callee, so that the arguments have gone when the future ends.
+                # Popped, so that the arguments are freed before the future completes.
                 future.set_result(self._result(self._work.pop()))
         except BaseException as error:
             if not future.done():  # Else it came from one of the future's callbacks.
@@ -110,7 +110,7 @@ class Taker(Job):
         for call in iter(self._next, None):
             call.state = self._state
             call.run()
-            del call  # And with it a result that nobody else wants.
+            del call  # Frees the result if nobody holds the future.
 
     def cancel(self) -> None:
         for call in self._calls.copy():

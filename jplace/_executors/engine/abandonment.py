@@ -13,7 +13,10 @@ _alive: set[weakref.ref["Unseen"]] = set()
 
 
 class Unseen:
-    """Only the scheduler holds it, since an error can refer to a var, and so to the scheduler."""
+    """Failures that no caller has seen, printed when this is collected or the process exits.
+
+    Only the scheduler holds it: an error can refer to a var, and so to the scheduler.
+    """
 
     def __init__(self) -> None:
         self.failures: dict[Failure, None] = {}

@@ -22,7 +22,7 @@ Vars = Iterable[Var] | Var
 
 
 def split(owner: object, reads: Vars, writes: Vars) -> tuple[set[Var], set[Var]]:
-    """The two without repeats. A var in both is a write."""
+    """The reads and the writes, as sets. A var in both is a write."""
     written = own_vars(owner, writes)
     if type(reads) is tuple and not reads:  # The default, which is worth a shortcut on every push.
         return set(), written

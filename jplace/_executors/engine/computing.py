@@ -58,7 +58,7 @@ class Computation:
             arg = self.inputs[arg]._value
         elif _has_vars(arg):
             return _map(self._value_of, arg)
-        # Commits it. It moves here only if the function that made it left it on another place.
+        # Commits the value. That is a copy only if its producer left it on another place.
         return _put(arg, self.place)
 
     def mover(self, source: Var, moved: Var) -> Callable[[], None]:

@@ -64,7 +64,7 @@ class Engine(abc.ABC):
     def _lane(self, name: str, workers: int) -> Lane:
         if name not in self._lanes:
             lane = Lane(name, workers)
-            lane.stop_with(self._scheduler)  # Which vars and pending operations hold.
+            lane.stop_with(self._scheduler)  # Vars and pending operations keep the scheduler alive.
             self._lanes[name] = lane
         self._lanes[name].start()
         return self._lanes[name]
@@ -300,7 +300,7 @@ class Engine(abc.ABC):
         if there:
             return None
         copies = var._copies = var._copies or {}
-        key = place, thread_state.x64_enabled()  # Which decides whether NumPy values narrow.
+        key = place, thread_state.x64_enabled()  # x64 decides whether NumPy values narrow.
         copy, unseen = copies.get(key), scheduler.unseen.failures
         # A failed move is tried again once its error has been seen, and not before: how many
         # errors there are must not depend on timing.
@@ -311,7 +311,7 @@ class Engine(abc.ABC):
             scheduler.enqueue(
                 Operation(scheduler, move, [var], [copy], lane, state, name, priority)
             )
-            copies[key] = copy  # Only now is it sure to get its value.
+            copies[key] = copy  # Cached only now that the move is queued.
         return copy
 
     def reset(self, var: Var, value: Any = None) -> None:
@@ -348,7 +348,8 @@ class Engine(abc.ABC):
         state = thread_state.capture_for(device)
         op = kind(scheduler, work, (), written, lane, state, f"{verb} {var.name}")
         with scheduler.lock:
-            scheduler.require_usable((), written)  # No wait for room: finalizers delete.
+            # Never waits for `max_pending`: finalizers delete vars.
+            scheduler.require_usable((), written)
             scheduler.enqueue(op)
         scheduler.run_inline()
 
@@ -427,7 +428,7 @@ class Engine(abc.ABC):
     def _trace(self, scope: Scope, path: str | os.PathLike[str]) -> None:
         self._before_waiting()
         scheduler, trace = self._scheduler, ChromeTrace()
-        file = open(path, "w", encoding="utf-8")  # noqa: SIM115  # Now: a bad path costs no run.
+        file = open(path, "w", encoding="utf-8")  # noqa: SIM115  # A bad path fails before the run.
         scope.undo(file.close)
         scope.undo(scheduler.traces.pop, trace, None)
         scheduler.traces[trace] = None

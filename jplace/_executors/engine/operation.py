@@ -103,7 +103,8 @@ class Operation(Job):
         scheduler = self.scheduler
         if self.has_returned or (scheduler.aborted and not self.started):
             return
-        # Until the very end: a finalizer that pushes must not wait for this operation's room.
+        # Set until the very end: a finalizer that pushes must not wait for this operation's slot in
+        # `max_pending`.
         scheduler.inside.operation = self
         if not self.started:
             self._start()
@@ -169,7 +170,7 @@ class AsyncOperation(Operation):
 
 
 class Tidying(Operation):
-    """A reset or a deletion: it runs whatever has failed, and puts no mark back."""
+    """A reset or a deletion: it runs even on a failed var, and inherits no failure."""
 
     __slots__ = ()
 

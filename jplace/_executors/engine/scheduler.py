@@ -7,8 +7,8 @@ Guarantees:
 - A failure marks the written vars. It spreads through the operations that it skips, and is
   recorded once.
 - Nothing recurses: an operation that ends only puts others in their lanes.
-- The facts are the pending operations, in order, and each var's version. Who holds a var and who
-  waits for it follow from them, and are worked out again after an interrupt.
+- The primary state is the pending operations, in order, and each var's version. Who holds a var and
+  who waits for it are derived from that, and are recomputed after an interrupt.
 """
 
 import dataclasses
@@ -133,7 +133,7 @@ class Scheduler(Repairable):
         try:
             if self._needs_repair:
                 self.repair_if_needed()
-            self._returned(op)  # No interrupt comes here.
+            self._returned(op)  # Workers get no KeyboardInterrupt.
         finally:
             self.lock.release()
 
@@ -142,7 +142,7 @@ class Scheduler(Repairable):
         self._returned(op)
 
     def _returned(self, op: Operation) -> None:
-        """Its function has ended. An error that follows `on_complete` marks nothing."""
+        """Records that `op`'s function has ended. An error after `on_complete` marks no var."""
         is_left_to_callback = op.is_async and not op.skipped and op.error is None
         own = None if op.error is None else _failure(op, op.error)
         op.has_returned, op.error = True, None
@@ -169,7 +169,7 @@ class Scheduler(Repairable):
         return True
 
     def _release(self, op: Operation) -> None:
-        """Grants the vars of an operation that has ended onward."""
+        """Grants the vars of an operation that has ended to the next in their queues."""
         if self.aborted:
             return
         self._write(op)
@@ -185,7 +185,7 @@ class Scheduler(Repairable):
         op.reads = op.writes = ()
 
     def _write(self, op: Operation) -> None:
-        """Safe to repeat."""
+        """Advances the version of each var that `op` wrote, and fills its waits. Safe to repeat."""
         for var in op.writes:
             if var._written_by != op.order:
                 var._written_by, var._version = op.order, var._version + 1
@@ -229,7 +229,8 @@ class Scheduler(Repairable):
 
     def _raise(self, failure: Failure) -> None:
         error = failure.as_first_raised()
-        if failure in self.unseen.failures:  # No call from here on: an interrupt would lose it.
+        # No call until the raise: an interrupt would lose the error.
+        if failure in self.unseen.failures:
             del self.unseen.failures[failure]
         raise error
 

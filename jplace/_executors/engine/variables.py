@@ -91,7 +91,8 @@ class Var:
     @value.setter
     def value(self, value: Any) -> None:
         self._value = value
-        if self._version == self._pushed_writes:  # Not a declared write, so nothing else knows.
+        # An undeclared write, so the scheduler has not cleared these.
+        if self._version == self._pushed_writes:
             self._copies = self._home = None
 
     @property

@@ -24,21 +24,21 @@ def _workers(count: int, what: str) -> int:
 
 
 class _InlineQueue(JobQueue):
-    """Run by whichever thread comes by, one operation at a time."""
+    """A queue without workers: the calling thread runs it, one operation at a time."""
 
     def __init__(self) -> None:
         super().__init__()
         self._is_running = False
-        # It stays through an interrupt, for the next caller to resume.
+        # Stays set through an interrupt, so that the next caller resumes the operation.
         self._current: Operation | None = None
 
     def run(self) -> None:
-        # Looking again after each turn catches what others left while they could not have one.
+        # The loop also runs what other threads queued while this one was running an operation.
         while (op := self._run_next()) is not None:
             op.scheduler.pass_on_interrupt(op)
 
     def _run_next(self) -> Operation | None:
-        # No call comes between the test and the assignments, and so no other thread.
+        # No call comes between the test and the assignments, so no other thread can run there.
         if self._is_running or not (self._current or self._heap):
             return None
         op: Operation = self._current or self._heap[0][2]  # type: ignore[assignment]
