@@ -25,10 +25,10 @@ lock = threading.RLock()  # One for all accounts, so that a transfer is all or n
 
 class _Claim(weakref.ref[Any]):
     __slots__ = ()
-    __hash__ = object.__hash__  # An array has none.
+    __hash__ = object.__hash__  # Hash by identity: arrays are unhashable.
 
 
-_MOST_DEAD = 64  # They are cheaper to forget together.
+_MOST_DEAD = 64  # Dead claims are removed in batches, which is cheaper.
 _AT_EACH_END = 16
 
 
@@ -49,14 +49,14 @@ class Account:
         self.configured_limit = configured = capacity.limit(*memory)
         # The configured one under None, and one for each open `memory_limit`.
         self.limits: dict[object, Any] = {None: math.inf if configured is None else configured}
-        self.plain_limit: float = -1  # What `placed` may reach with no further check.
+        self.plain_limit: float = -1  # How far `placed` may grow with no further check.
         self.watchers: dict[Callable[[], None], None] = {}  # Called after each transfer.
         self.stores: weakref.WeakSet[Any] = weakref.WeakSet()  # Each has `idle_bytes` here.
         self.placed = 0
         self.peak_seen = 0
         self.last_drop = 0.0  # When a placed array was last found to have died.
         self.dropped = 0  # The bytes that have died since XLA was last given time to free them.
-        self.expected = 0  # What XLA will have in use once the transfers in flight have landed.
+        self.expected = 0  # XLA's bytes in use once the transfers in flight have finished.
         self.pool = pinned.new_pool() if self.is_pinned and devices.is_cuda(memory[0]) else None
         self._claims: dict[_Claim, int] = {}  # The bytes of each.
         # Arrays die on any thread at any time, even inside the lock, so a death is only queued.
@@ -117,7 +117,7 @@ class Account:
         return sizes
 
     def recount_ends(self) -> None:
-        """In constant time: the oldest and the newest arrays, which are the likeliest to go."""
+        """A constant-time `recount` of the oldest and newest arrays, the likeliest to be freed."""
         self._forget_deleted(itertools.islice(self._claims, _AT_EACH_END))
         self._forget_deleted(itertools.islice(reversed(self._claims), _AT_EACH_END))
 
@@ -152,7 +152,7 @@ def describe(place: Place) -> str:
 
 
 def note_deleted(array: Any) -> None:
-    """For an array that jplace deletes itself, which need not wait for a recount."""
+    """Queues the claims of an array that jplace has deleted, so that no `recount` is needed."""
     for claim in weakref.getweakrefs(plain(array)):
         if type(claim) is _Claim:
             claim.__callback__(claim)

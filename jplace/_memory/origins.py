@@ -15,7 +15,7 @@ from jplace._backend.jax.frames import Line, Stack
 
 class _Owner(enum.Enum):
     PLUMBING = enum.auto()  # JAX, jplace and Python itself: never the answer.
-    FRAMEWORK = enum.auto()  # Its lines are every model's, so they tell no buffer from another.
+    FRAMEWORK = enum.auto()  # The same lines for every model, so they do not tell buffers apart.
     LIBRARY = enum.auto()  # Any other installed package: the answer if no user's frame is found.
     USER = enum.auto()
 
@@ -91,7 +91,7 @@ _requests: dict[int, tuple[Stack, weakref.ref[Any]]] = {}
 
 
 def credit(leaves: Iterable[Any], request: Stack | None) -> None:
-    """Notes that the arrays among `leaves` were made at `request`'s bidding."""
+    """Attributes the arrays among `leaves` to the call stack `request`."""
     for leaf in leaves:
         if (stack := frames.stack_of(leaf)) is not None and id(stack) not in _requests:
             forget = functools.partial(_requests.pop, id(stack))

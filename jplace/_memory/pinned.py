@@ -10,7 +10,7 @@ MOST_SENDS = 256
 
 
 def array_budget() -> int:
-    """For the arrays that jplace pins by choice. Doubled, that is half of the host."""
+    """The budget for arrays that jplace pins by choice. BFC may take twice this: half the host."""
     return host.total_bytes() // 4
 
 

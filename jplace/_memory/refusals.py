@@ -1,4 +1,4 @@
-"""Whether arrays fit an account now. XLA's allocator takes ten seconds to say that they do not."""
+"""Checks whether arrays fit an account now: XLA's allocator takes ten seconds to fail."""
 
 import math
 from collections.abc import Callable
@@ -50,7 +50,7 @@ class StillInUseError(RefusedError):
 def check(
     account: Account, sizes: list[int], in_flight: InFlight, has_fallback: bool
 ) -> Outlook | None:
-    """Raises `RefusedError` if they do not. The caller holds the ledger's lock."""
+    """Raises `RefusedError` unless arrays of `sizes` fit. The caller holds the ledger's lock."""
     account.forget_dead()
     nbytes, limit = sum(sizes), min(account.limits.values())
     if not nbytes:
@@ -77,7 +77,7 @@ def check(
 
 
 def check_card(account: Account, nbytes: int) -> None:
-    """For an allocator that has no pool of its own to ask. A transfer learns this by trying."""
+    """Checks the card's free memory, for an allocator with no pool. Transfers just try instead."""
     if account.asks_the_driver and nbytes:
         available, _ = capacity.accelerator_memory(account.memory[0], lambda: account.placed)
         if available is not None and nbytes > available:

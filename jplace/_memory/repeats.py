@@ -1,7 +1,8 @@
-"""Turns away a run of wishes at a full place without counting its arrays for each.
+"""Caches "this place is full" briefly, so that repeated fallbacks do not each recount its arrays.
 
-Deletion and donation give no sign, so a refusal is sure only after a look at every array. Where
-there are many, and a few looks in a row have found no room, the last one stands for a moment.
+Deletion and donation fire no weakref callback, so a refusal is certain only after checking every
+array. With many arrays, after several refusals in a row, the last is reused: for about 2 ms per
+thousand arrays.
 """
 
 import dataclasses
@@ -13,8 +14,8 @@ from jplace._memory import ledger
 from jplace._memory.ledger import Account
 from jplace._memory.refusals import RefusedError
 
-_SURE_REFUSALS = 8  # The first of a run are all counted.
-_ARRAYS_PER_WISH = 128  # What a wish pays towards the next count.
+_SURE_REFUSALS = 8  # This many refusals in a row each get a full recount.
+_ARRAYS_PER_WISH = 128  # A cached refusal is reused once per this many live arrays.
 _SECONDS_PER_ARRAY = 2e-6  # About ten times what it takes to look at one.
 _RUN_ENDS_S = 0.1
 
@@ -34,7 +35,7 @@ _last: dict[Account, _Refusal] = {}
 
 
 def _state(account: Account) -> tuple[float, ...]:
-    """None of these can fall without making room."""
+    """Figures that fall only when room is made, which invalidates the cached refusal."""
     stats = capacity.allocator_stats(*account.memory)
     placed = [each.placed for each in (ledger.pinned_accounts() if account.is_pinned else ())]
     in_use = stats.in_use_bytes if stats else 0
@@ -54,7 +55,7 @@ def note(refusal: RefusedError, sizes: list[int]) -> None:
 
 
 def refuse_again(account: Account, sizes: list[int]) -> None:
-    """Raises `RefusedError` if the last refusal stands for these. The caller holds the lock."""
+    """Raises `RefusedError` if the cached refusal applies to `sizes`. The caller holds the lock."""
     last = _last.get(account)
     if last is None or not last.repeats_left or time.monotonic() > last.until:
         return

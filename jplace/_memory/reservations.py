@@ -90,7 +90,7 @@ def run_reserved(
 
 
 def require_room(account: Account, nbytes: int) -> None:
-    """Raises `OutOfMemoryError` unless a wish for `nbytes` would be granted now."""
+    """Raises `OutOfMemoryError` unless a `PreferredMemory` would get `nbytes` here now."""
     try:
         _admit([PlainCharge([account], [nbytes])], True, None)
         refusals.check_card(account, nbytes)
@@ -170,11 +170,11 @@ def _wait_for_xla(refusal: NotYetFreedError) -> bool:
 
 
 def _wait_after_failure(error: Exception, charges: Sequence[Charge]) -> bool:
-    """Says whether to try again. BFC has waited by itself, but the driver fails at once."""
+    """Returns whether to retry. BFC waits for frees itself, but the driver fails at once."""
     accounts = {account for each in charges for account in each.accounts if account.asks_the_driver}
     if not (accounts and error_texts.is_exhausted(error)):
         return False
-    traceback.clear_frames(error.__traceback__)  # They hold the arrays that did land.
+    traceback.clear_frames(error.__traceback__)  # The frames hold the arrays already copied.
     for account in accounts:
         _wait_for_dropped(account)
     return True
@@ -190,7 +190,7 @@ def _wait_for_dropped(account: Account) -> None:
         try:
             Fence.after_uploads(device).wait()
             break
-        except Exception as error:  # They may have left no room even for the marker.
+        except Exception as error:  # The dropped arrays may leave no room even for the fence.
             if not error_texts.is_exhausted(error):
                 raise
         if time.monotonic() > account.last_drop + _COPYING_S:

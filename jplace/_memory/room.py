@@ -46,7 +46,7 @@ def room_given(place: Place, stats: MemoryStats, usage: MemoryUsage) -> Room | N
         return Room(nbytes)
     memory = ledger.account_of(place).memory
     xla = capacity.allocator_stats(*memory)
-    if xla is None and (limit := capacity.xlas_limit(place.device)):  # It counts whole pages.
+    if xla is None and (limit := capacity.xlas_limit(place.device)):  # vmm counts whole pages.
         sizes = buffers.sizes(buffers.live_buffers([memory])[memory].values())
         nbytes = max(0, min(nbytes, limit - sum(_rounded(n, capacity.granule()) for n in sizes)))
     if xla is None or xla.pool_bytes is None or xla.limit_bytes is None:
@@ -59,7 +59,7 @@ def room_given(place: Place, stats: MemoryStats, usage: MemoryUsage) -> Room | N
 def _free_blocks(xla: capacity.AllocatorStats, unused: int, growth: int) -> bfc.Pool:
     largest = min(xla.largest_free_bytes or unused, unused)
     rest, in_place = unused - largest, capacity.pool_grows_in_place()
-    if capacity.preallocates() and not xla.pool_bytes:  # The first array will bring the pool.
+    if capacity.preallocates() and not xla.pool_bytes:  # The first allocation will create the pool.
         starts_small = in_place and startup.fraction() is None
         share = startup.DEFAULT_FRACTION if starts_small else 1
         largest = min(growth, int((xla.limit_bytes or 0) * share))

@@ -195,7 +195,7 @@ def max_chunk_size(place: PlaceLike | None = None) -> int | None:
 
 def _fraction(place: Place) -> float:
     if place.type is AllocationType.GPU:
-        # Without the driver's figures the total is XLA's limit, to which the fraction has led.
+        # Without the driver's figures the total is XLA's limit, with the fraction already applied.
         has_total = devices.is_virtual(place.device) or capacity.card(place.device) is not None
         return capacity.fraction(place.device) if has_total else 1.0
     return 0.5 if place.type is AllocationType.GPUPINNED else 1.0
