@@ -1,4 +1,4 @@
-"""Counts what a steady call of a program holds and copies, step by step."""
+"""Counts what a program holds and copies in a steady-state call, step by step."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from jplace._offload.passes.control import ControlKind, control_of
 class StepFigures(NamedTuple):
     line: str
     used_bytes: int
-    resident_bytes: int  # Of those, the weights that a loop or the whole function keeps.
+    resident_bytes: int  # The part of `used_bytes` that a loop or the whole function keeps.
     to_device_bytes: int
     to_host_bytes: int
 
@@ -82,7 +82,7 @@ def _downloads(step: Step) -> set[Value]:
 
 
 def _line(step: Step) -> str:
-    """Of its first product, or else of its last node that a user wrote."""
+    """A step's source line: that of its first matmul or convolution, else of its last user node."""
     products = (node for node in step.nodes if node.op.name in ops.PRODUCTS)
     lines = (origins.label(*node.stack) for node in (*products, *reversed(step.nodes)))
     return next(filter(None, lines), "library code" if step.nodes else "the results")

@@ -221,7 +221,7 @@ class Offloaded:
         return _cached(self._traces, key, make, _MOST_TRACES), runner
 
     def _note_floats(self, call: Arguments) -> None:
-        """`jit` would trace a Python float, such as a learning rate, so users expect that."""
+        """Warns of a Python float that keeps changing: `jit` traces it, but here it is static."""
         for position, leaf in enumerate(call.leaves):
             if type(leaf) is float and len(seen := self._floats[position]) < _FLOATS_BEFORE_A_HINT:
                 seen.add(repr(leaf))
@@ -254,7 +254,7 @@ class Offloaded:
         )
 
     def _require_room(self, program: Program, runner: Runner) -> None:
-        """In mid-call, a refusal would come after donated arguments have been overwritten."""
+        """Checks for room up front: a failure in mid-call would lose the donated arguments."""
         assert self._place is not None
         if (room := _room_on(self._place)) is None:
             return

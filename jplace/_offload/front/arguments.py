@@ -72,9 +72,9 @@ class Arguments:
 
     def _static(self, position: int, leaf: Any) -> object:
         if isinstance(leaf, float | complex):
-            return repr(leaf)  # 0.0 equals -0.0, and NaN nothing.
+            return repr(leaf)  # 0.0 == -0.0, and NaN != NaN.
         if isinstance(leaf, np.datetime64 | np.timedelta64):
-            return leaf.dtype, leaf.tobytes()  # A minute equals 60 seconds, and NaT nothing.
+            return leaf.dtype, leaf.tobytes()  # One minute == 60 seconds, and NaT != NaT.
         try:
             hash(leaf)
         except TypeError:
@@ -87,7 +87,7 @@ class Arguments:
 
     @functools.cached_property
     def paths(self) -> list[tuple[Any, ...]]:
-        """Of all leaves. Those of a module's state go on from the module's own."""
+        """The key path of each leaf. A path into a module's state starts with the module's path."""
         found = [path for path, _ in tree_flatten_with_path(self._tree, self._is_leaf)[0]]
         if self.module_positions:
             for (number, *path), _ in tree_flatten_with_path(self._state)[0]:
@@ -99,7 +99,7 @@ class Arguments:
         return ("fn", "args", "kwargs")[part.idx] + keystr(tuple(path))
 
     def donated(self, numbers: Sequence[int], names: Sequence[str]) -> list[bool]:
-        """For each array."""
+        """For each array, whether it is in a donated argument."""
         count = len(self._tree[1])
         wanted = {(1, n + count if n < 0 else n) for n in numbers} | {(2, name) for name in names}
         paths = (self.paths[position] for position in self.positions)
@@ -137,7 +137,7 @@ def _as_array(leaf: Any, *, is_state: bool) -> tuple[Any, ArrayType] | None:
     if not is_data:
         return None
     data, weak = (leaf, False) if type(leaf) is np.ndarray else checks.as_numpy(leaf)
-    data = leaf if type(leaf) is np.memmap else data  # The same object, to be known next time.
+    data = leaf if type(leaf) is np.memmap else data  # Caches find it again by identity.
     dtype = data.dtype if data.dtype in checks.COMMON_DTYPES else checks.device_dtype(data)
     return data, ArrayType(data.shape, dtype, weak)
 

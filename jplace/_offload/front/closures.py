@@ -26,7 +26,8 @@ _LEAST_INTEGER_BYTES = 4096  # Smaller ones are most often shapes and indices, f
 class Closure:
     def __init__(self, function: Any) -> None:
         self.weights: list[Any] = []
-        self._builds: dict[int, tuple[_Build | None, Any]] = {}  # With the value: its id must last.
+        # Keeps each value, so that its id is not reused.
+        self._builds: dict[int, tuple[_Build | None, Any]] = {}
         self._copies: list[
             tuple[Any, Any]
         ] = []  # Each container that was built, and its structure.
@@ -72,7 +73,8 @@ class Closure:
 
     def _container(self, value: Any) -> _Build | None:
         try:
-            found, structure = jax.tree.flatten(value, is_nnx)  # A copy would lose its updates.
+            # NNX modules stay leaves: a copy would lose their updates.
+            found, structure = jax.tree.flatten(value, is_nnx)
         except CANNOT_FLATTEN:
             return None
         if len(found) == 1 and found[0] is value:
@@ -91,7 +93,7 @@ class Closure:
             return None
         instructions = list(_instructions(code))
         if any(each.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for each in instructions):
-            instructions = []  # It must keep its module's own dict.
+            instructions = []  # It writes globals, so it must keep its module's own dict.
         read = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
         names = sorted(read & function.__globals__.keys())
         cells = function.__closure__ or ()

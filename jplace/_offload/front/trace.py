@@ -32,7 +32,7 @@ class _FromOutput(NamedTuple):
 
 class Output(NamedTuple):
     type: ArrayType
-    variable: int  # Its place among the jaxpr's.
+    variable: int  # Its index among the jaxpr's outputs.
     replaces: int | None = None  # The input that it is the new value of.
 
 
@@ -77,7 +77,7 @@ def is_tracing() -> bool:
 
 
 def trace(function: Any, name: str, call: Arguments, donated: list[bool]) -> Trace:
-    """`function` is None if it is the first of the call's own parts."""
+    """`function` is None if the callee is a pytree, and so is among `call`'s leaves."""
     depth = getattr(_thread, "depth", 0)
     try:
         _thread.depth = depth + 1
@@ -111,7 +111,7 @@ def _with_closure(function: Any, name: str, call: Arguments, donated: list[bool]
     except jax.errors.TracerArrayConversionError:
         if failure is None:
             raise
-    raise failure  # That attempt got further.
+    raise failure  # The attempt with traced weights got further.
 
 
 def _traced(
@@ -236,7 +236,7 @@ def _find_outputs(found: Trace, call: Arguments, paths: list[tuple[Any, ...]]) -
 
 
 def _match_donations(found: Trace, call: Arguments, paths: list[tuple[Any, ...]]) -> None:
-    """A donated input is replaced by an output of its type: one of its name, or else the next."""
+    """Pairs each donated input with an output of its type: by key path, or else in order."""
     free = dict.fromkeys(n for n, is_donated in enumerate(found.donated) if is_donated)
     for output in found.outputs:
         free.pop(output.replaces, None)  # type: ignore[arg-type]
@@ -254,7 +254,7 @@ def _match_donations(found: Trace, call: Arguments, paths: list[tuple[Any, ...]]
 
 
 def _passed_on(closed: Any) -> list[int | None]:
-    """For each output, the input that it is. An inner `nnx.jit` returns all that it was given."""
+    """For each output, the input that it forwards, if any. An inner `nnx.jit` forwards them all."""
     jaxpr, _ = jaxprs.opened(closed)
     inputs: dict[int, int | None] = {id(var): n for n, var in enumerate(jaxpr.invars)}
     for eqn in jaxpr.eqns:

@@ -38,7 +38,10 @@ class Copies:
         self.pinned.clear()
 
     def expires(self, path: Path) -> bool:
-        """Counts a send from the pinned copy, or drops that if it has had its share."""
+        """Counts a send from the pinned copy, and returns whether that copy was dropped.
+
+        It is dropped after `MOST_SENDS` sends: XLA leaks an event for each.
+        """
         if path not in self.pinned:
             return False
         sends = self.sends[path] = (self.sends.get(path, 0) + 1) % MOST_SENDS
@@ -54,7 +57,7 @@ class Memo:
         self._known: dict[int, Copies] = {}
 
     def copies_of(self, array: Any, *, may_pin: bool) -> Copies:
-        """`may_pin` counts for a new array. One that is seen again is worth pinning."""
+        """`may_pin` applies to an array that is new here. One seen again is worth pinning."""
         known, key = self._known, id(array)
         if (copies := known.get(key)) is not None:
             copies.may_pin = True
@@ -77,7 +80,7 @@ class Memo:
 
 
 def cannot_change(array: Any) -> bool:
-    """A read-only view of a writable array can."""
+    """Whether the array's data is immutable. A read-only view of a writable array is not."""
     while isinstance(array, np.ndarray):
         if array.flags.writeable:
             return False

@@ -17,7 +17,8 @@ _ALIGNMENT = 64  # XLA's CPU client shares such a buffer, and copies any other.
 class _Lent(NamedTuple):
     array: weakref.ref[Any]
     data: np.ndarray
-    loan: weakref.ref[np.ndarray]  # What JAX was given. It lives while anything reads the buffer.
+    # The view given to JAX. It lives while anything reads the buffer.
+    loan: weakref.ref[np.ndarray]
 
 
 _lent: dict[int, _Lent] = {}  # By the id of the JAX array.
@@ -43,7 +44,7 @@ def as_jax_array(data: np.ndarray) -> jax.Array:
 
 
 def own_data(array: Any) -> np.ndarray | None:
-    """The buffer behind an earlier result. Reading it this way does not count as a use."""
+    """The buffer behind an earlier result. Holding it does not block `reclaim`."""
     return None if (lent := _lent.get(id(array))) is None else lent.data
 
 

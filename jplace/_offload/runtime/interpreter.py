@@ -48,7 +48,8 @@ class Run:
         self._host: dict[Value, HostArray] = {}
         self._results: dict[int, np.ndarray] = {}
         self._unfinished: tuple[Step, dict[Value, jax.Array]] | None = None  # With its downloads.
-        self._placed = set(resident)  # What came on the device, and must not be dropped.
+        # Values that were already on the device, and must not be dropped.
+        self._placed = set(resident)
         for value, array in inputs:
             if value.home is not Home.LITERAL:
                 self._set(value, array)
@@ -154,7 +155,7 @@ class Run:
             self._host.pop(value, None)
 
     def _wait_for(self, step: Step) -> None:
-        """The next step may have been given its outputs to overwrite, and then ends later."""
+        """Waits for `step`; for all queued kernels if its outputs were donated to the next step."""
         outputs = (self._device[value] for value in step.outputs)
         if (output := next((x for x in outputs if not x.is_deleted()), None)) is not None:
             output.block_until_ready()
@@ -181,9 +182,9 @@ class Run:
                 found.append(self._on_device(result.parts[0][1]).block_until_ready())
             elif number in self._results:
                 found.append(HostArray(self._results[number]))
-            else:  # It is its own donor.
+            else:  # The result is its donated input, unchanged.
                 found.append(self.on_host(result.parts[0][1]))
-        # What could not overwrite its donor takes the donor's room now.
+        # Free the donated device inputs, and upload the results that could not overwrite theirs.
         returning = []
         for number, result in enumerate(results):
             if result.donor is not None and result.donor.home is Home.DEVICE:

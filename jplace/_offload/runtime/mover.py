@@ -31,7 +31,7 @@ class Mover:
     def upload(
         self, arrays: Sequence[tuple[Value, HostArray]], *, pins: bool = True
     ) -> list[jax.Array]:
-        """Returns once the copies are queued. The arrays must not change before they land."""
+        """Returns once the copies are queued. The arrays must not change until those finish."""
         if not arrays:
             return []
         if self._pinned is not None:
@@ -42,7 +42,7 @@ class Mover:
         return _send([_source(n, *pair) for n, pair in enumerate(arrays)], self._to)
 
     def _pin(self, arrays: list[tuple[Value, HostArray]]) -> None:
-        """A weight that is sent in every call is worth a copy that the bus can read."""
+        """Makes pinned copies, which pay off for weights that are sent in every call."""
         new = [(v, x) for v, x in arrays if x.path not in x.copies.pinned and not x.is_pinned]
         if new:
             sources = [_source(n, *pair) for n, pair in enumerate(new)]

@@ -101,7 +101,7 @@ class Runner:
         progress: Progress,
         donated: dict[Value, Any],
     ) -> list[Any]:
-        # Pinning pays only for an array that comes again, unlike a batch or a step's parameters.
+        # Pin only arrays that are sent again, unlike a batch or a training step's parameters.
         is_first = self._last is not program
         unchanged = {} if is_first else self._mover.unchanged(program.resident_inputs, arrays)
         given = [
@@ -150,13 +150,14 @@ class Runner:
     ) -> list[Any]:
         outputs = []
         for result, output, array in zip(program.graph.results, trace.outputs, found, strict=True):
-            donor = result.donor if result.parts[0][1] is result.donor else None  # Passed on.
+            # The donated input, if the function returns it unchanged.
+            donor = result.donor if result.parts[0][1] is result.donor else None
             if isinstance(array, HostArray):
                 if donor in donated:
                     outputs.append(donated.pop(donor))
                     continue
                 data = array.numpy()
-                if donor is not None:  # NumPy's, which its owner may change.
+                if donor is not None:  # A NumPy input, which its owner may change: copy it.
                     data, original = host_results.aligned(data.shape, donor.dtype), data
                     parallel.copy_all([(data, original)])
                 array = host_results.as_jax_array(data)
