@@ -42,7 +42,8 @@ def _apply(chosen: Mapping[str, Any]) -> None:
     if selection == "none":
         virtual_count = 0
         if diagnosis.gpu_plugin_installed() or startup.users_option("jax_platforms"):
-            options["jax_platforms"] = _platforms_without_gpus()  # Else it would only hide a TPU.
+            # Without a GPU plugin, naming the platforms would only hide a TPU.
+            options["jax_platforms"] = _platforms_without_gpus()
     elif virtual_count:
         virtual.require_single_process()
         options["jax_platforms"] = virtual.PLATFORMS
@@ -120,7 +121,7 @@ def _require_unified(allocator: str, fraction: float | None) -> None:
 
 
 def _without_staging() -> dict[str, Any]:
-    """A low pinned limit would starve the pool that XLA stages uploads in, so it uses none."""
+    """Client options that turn off XLA's upload staging, which a low pinned limit would starve."""
     given = startup.users_option(startup.CLIENT_OPTIONS) or {}
     if isinstance(given, str):
         given = dict(item.partition(":")[::2] for item in given.split(";"))
@@ -142,7 +143,7 @@ def _as_ids(visible: str) -> list[int] | None:
 
 
 def _assigned_gpus() -> list[int] | None:
-    """Those that `jax.distributed` has given this process, if it has chosen any."""
+    """The GPUs that `jax.distributed` has given this process, if it has chosen any."""
     if not jax.distributed.is_initialized():
         return None
     return _as_ids(startup.users_option(startup.VISIBLE_GPUS))

@@ -25,7 +25,8 @@ _SHARE = (
     startup.OLD_FRACTION,
 )
 _DEVICES = (startup.PLATFORMS, visibility.VARIABLE)
-# A parent that changes one of these for a child, or the setting's own, means that to apply there.
+# A child does not inherit a setting if the parent has since changed that setting's own variable, or
+# one of these related ones: the variable applies instead.
 _RELATED = {
     FRACTION: _SHARE,
     GPU_LIMIT: _SHARE + _DEVICES,

@@ -64,7 +64,8 @@ def _fraction(value: object, what: str) -> float:
             f"{what}={value!r} is not a fraction. Give a number in (0, 1] such as 0.5, or '50%'. "
             f"For a size, set {GPU_LIMIT}."
         ) from None
-    if not 0 < number <= MAX_FRACTION:  # Above 1 it needs another setting, which comes later.
+    # Values above 1 need unified_memory, which is checked later.
+    if not 0 < number <= MAX_FRACTION:
         raise outside_the_card(value, what)
     return number
 
