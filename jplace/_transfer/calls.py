@@ -67,7 +67,7 @@ def put(tree: Any, target: TargetLike = None, *, dtype: Any = None, donate: Any 
     if type(resolved) is not Destination or dtype is not None or donate is not False:
         return _put(checked, resolved, dtype, donate)
     made = execute(plan_transfer(checked, resolved))
-    # A bare array has nothing to rebuild, and the call shows in a small `put`.
+    # A bare array needs no unflatten, whose cost is measurable in a small `put`.
     return made[0] if type(tree) is ndarray else checked.structure.unflatten(made)
 
 

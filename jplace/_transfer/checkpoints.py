@@ -125,7 +125,7 @@ def _open_shards(index: Path) -> dict[str, np.ndarray]:
     shard_of = _weight_map(index)
     shards = dict.fromkeys(shard_of.values())
     for shard in shards:
-        # By its spelling: in Hugging Face's cache every shard is a link to another folder.
+        # Checks the name, unresolved: in Hugging Face's cache every shard links to another folder.
         if Path(shard).anchor or ".." in Path(shard).parts:
             raise CheckpointError(
                 f"{index} names {shard!r}, which is outside its folder. Shards must lie beside it."
@@ -222,7 +222,7 @@ def _tensor(data: np.ndarray, start: int, name: str, shape: list[int]) -> tuple[
     if name != "F4":
         stop = start + count * dtype.itemsize
         return data[start:stop].view(dtype).reshape(shape), stop
-    # Two values to a byte, where NumPy has one, so this one dtype is read now.
+    # F4 packs two values per byte and NumPy stores one, so only this dtype is read eagerly.
     packed = data[start : start + count // 2]
     unpacked = np.stack([packed & 15, packed >> 4], axis=1).view(dtype).reshape(shape)
     unpacked.flags.writeable = False
@@ -243,5 +243,6 @@ def _other_format(head: bytes) -> str | None:
     ):
         return "in GGUF's, NumPy's or HDF5's format. Open it with that library, or get safetensors"
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")):
-        return None if head[8:10] == b'{"' else _PICKLE  # A header's length can start so too.
+        # A header's length may start with these bytes.
+        return None if head[8:10] == b'{"' else _PICKLE
     return None

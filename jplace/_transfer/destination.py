@@ -1,4 +1,4 @@
-"""Where a transfer's rows go."""
+"""`Destination`: a transfer's target sharding, with what is precomputed for it."""
 
 import functools
 import math
@@ -94,7 +94,7 @@ class Destination:
         )
 
     def has_type(self, array: Any) -> bool:
-        """Whether the array's type names this memory. Keys carry no such mark."""
+        """Whether the array's type has this memory space. A PRNG key's type has none."""
         return bool(jax.typeof(array).memory_space == self.space) or is_key(array.dtype)
 
 

@@ -30,9 +30,9 @@ def _is_flag(value: object) -> bool:
 
 
 def free(donated: list[Any], tree: SourceTree, leaves: list[Any]) -> None:
-    """Deletes those that share no buffer with a result. The results must have landed.
+    """Deletes the donated arrays that share no buffer with a result. The results must be ready.
 
-    A source may be a result too, under another name, and deleting either would end both.
+    A result may alias its source, and deleting either would free both.
     """
     kept = set().union(*(arrays.addresses(leaves[s.position]) for s in tree.owned_by(Owner.JAX)))
     unused = [array for array in donated if kept.isdisjoint(arrays.addresses(array))]

@@ -16,7 +16,7 @@ from jplace._place.locate import DLPACK_HOST
 
 
 class BadLeafError(Exception):
-    """The end of a sentence that starts with the leaf's path."""
+    """Its message completes a sentence that starts with the leaf's path."""
 
 
 def require_usable(array: Any) -> None:

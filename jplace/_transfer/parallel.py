@@ -52,7 +52,7 @@ def run_all(tasks: Sequence[Callable[[], _T]], threads: int) -> list[_T]:
 
 
 def _help(todo: _Todo, done: _Done) -> None:
-    """An interrupt ends the call before its helpers, and an exit may follow."""
+    """Runs tasks, registered so that exit waits: a helper can outlive an interrupted call."""
     helpers.add(_thread.get_ident())
     try:
         _work(todo, done)

@@ -24,7 +24,7 @@ class Row(NamedTuple):
     source: Source  # With its dtype and its owner.
     destination: Any
     route: Route
-    nbytes: int  # That it newly takes on each of the destination's devices.
+    nbytes: int  # Bytes newly allocated on each of the destination's devices.
 
 
 class Batch(NamedTuple):
@@ -99,14 +99,14 @@ def execute(plan: TransferPlan, wait: bool = False, has_fallback: bool = False) 
     """The tree's leaves, with each row's at its destination. A failure leaves nothing behind.
 
     Args:
-      wait: return only when everything has landed.
+      wait: return only when every copy has finished.
       has_fallback: the caller has somewhere else to go, so a lack of memory needs no help text.
     """
     tree, batches = plan
     try:
         made = reservations.run_reserved(batches, _run_and_wait if wait else _run, has_fallback)
     except BaseException as error:
-        traceback.clear_frames(error.__traceback__)  # They hold the arrays that did land.
+        traceback.clear_frames(error.__traceback__)  # The frames hold the arrays already copied.
         if isinstance(error, MemoryError) or error_texts.is_exhausted(error):
             raise _out_of_memory(error, plan, has_fallback) from None
         raise

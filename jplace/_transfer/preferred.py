@@ -1,4 +1,4 @@
-"""`PreferredMemory`: a wish for a place, with somewhere to fall back to."""
+"""`PreferredMemory`: a preferred place, with fallbacks."""
 
 import dataclasses
 import enum

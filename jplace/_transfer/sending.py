@@ -1,4 +1,4 @@
-"""Sends a checked tree to a choice for each source: one plan, and more for the wishes."""
+"""Sends a checked tree: one plan for the fixed destinations, and one for each `PreferredMemory`."""
 
 import functools
 from typing import Any
@@ -24,7 +24,7 @@ def send_leaves(
         return first_that_works(to, functools.partial(_attempt, tree, force_copy, wait))
     if type(to) is not list or PreferredMemory not in set(map(type, to)):
         return execute(plan_transfer(tree, to, force_copy), wait)
-    # Requirements go first, so that a wish cannot take their room.
+    # Fixed destinations go first, so that a `PreferredMemory` cannot take their room.
     required = [each if isinstance(each, Destination) else None for each in to]
     leaves = list(execute(plan_transfer(tree, required, force_copy), wait))
     try:

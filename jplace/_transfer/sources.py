@@ -149,7 +149,7 @@ _LEAF = jax.tree.structure(0)
 
 
 def _warn_of_hidden_arrays(tree: SourceTree, position: int) -> bool:
-    """Says whether it has: once for a tree is enough."""
+    """Returns whether it warned: one warning for a tree is enough."""
     if (problem := why_left_behind(tree.leaves[position])) is not None:
         warn(f"{tree.path(position)} is {problem}.", RuntimeWarning)
     return problem is not None

@@ -1,11 +1,11 @@
 """Host buffers that are used again, and `snapshot`, which copies host data into them.
 
-A large copy into fresh memory spends most of its time in page faults. A device in host memory
-adopts an aligned buffer, and the bus reads a pinned one directly, so in both cases one copy into
-a warm buffer is all of the host's work.
+A large copy into fresh memory spends most of its time in page faults. A CPU-backed device aliases
+an aligned buffer, and a GPU reads a pinned one directly, so in both cases one copy into a warm
+(already paged-in) buffer is all of the host's work.
 
 A buffer is idle once the array that was lent from it has died, with every view, JAX's included.
-Nothing runs at that moment, and nothing is counted, so an interrupt has nothing to upset.
+No callback runs and no counter changes at that moment, so an interrupt cannot corrupt the pool.
 """
 
 import contextlib
@@ -38,8 +38,8 @@ class _Buffer:
         self.loan: Callable[[], np.ndarray | None] = lambda: None
 
     def lend(self, nbytes: int, source_address: int) -> np.ndarray:
-        # Half a page from the source. Just ahead of it within a page, the CPU takes loads for
-        # clashes with earlier stores, and copies four times as slowly.
+        # Start half a page from the source. Just ahead of it within a page, the CPU mistakes loads
+        # for conflicts with earlier stores (4K aliasing), and the copy is four times as slow.
         offset = (source_address + _PAGE // 2) // _ALIGNMENT * _ALIGNMENT
         start = (offset - self.address) % _PAGE
         # Through a memoryview, so that NumPy makes this array the base of all its views.
@@ -110,7 +110,7 @@ class _PageablePool(_Pool):
 
 
 class _PinnedPool(_Pool):
-    """Pinning is slow and unpinning waits for the GPU, so there are few sizes, and they stay."""
+    """Pinning is slow and unpinning waits for the GPU, so buffers have few sizes and are kept."""
 
     def _size_for(self, nbytes: int) -> int:
         return 1 << (nbytes - 1).bit_length()
@@ -126,10 +126,11 @@ class _PinnedPool(_Pool):
         with contextlib.suppress(AttributeError, OSError):  # As NumPy does, for fewer page faults.
             pages.madvise(mmap.MADV_HUGEPAGE)
         buffer = _Buffer(size, np.frombuffer(pages, np.uint8))
-        self._buffers.append(buffer)  # First, so that pinned pages are never freed unknowingly.
+        # Listed before pinning, so that pinned pages are never freed without `dma_unmap`.
+        self._buffers.append(buffer)
         try:
             upload.PINNING.found.dma_map(buffer.address, buffer.memory.nbytes)  # type: ignore[union-attr]
-        except RuntimeError:  # The system will lock no more.
+        except RuntimeError:  # The system cannot pin more memory.
             self._free(buffer)
             return None
         return buffer

@@ -52,7 +52,7 @@ MEMORY_KINDS = {
 
 
 def as_target(target: TargetLike) -> Target:
-    """Resolves a place now, so that an absent one raises here. A wish is resolved on use."""
+    """Resolves a place now, so that an absent one raises here; a `PreferredMemory` only on use."""
     if isinstance(target, (str, Place, jax.Device)):
         return place_destination(target)
     if target is None:
@@ -142,7 +142,7 @@ def check_spelling(target: TargetLike) -> None:
 
 
 def _singles(target: TargetLike) -> Iterator[TargetLike]:
-    """Only those in plain containers: a dataclass of targets has its other fields too."""
+    """The targets inside plain containers only: a dataclass may have fields that are no targets."""
     if type(target) in (dict, list, tuple):
         for each in target.values() if type(target) is dict else target:
             yield from _singles(each)
@@ -179,7 +179,7 @@ def targets_at(tree: SourceTree, target: Target, positions: list[int]) -> list[C
 
 
 def choices_for(tree: SourceTree, target: Target) -> Choices:
-    """By this thread's mesh and current place."""
+    """Resolves `target` for each source, using this thread's mesh and current place."""
     if isinstance(target, (Destination, PreferredMemory)):
         return target
     found: list[Any] = targets_at(tree, target, [source.position for source in tree.sources])

@@ -126,7 +126,7 @@ def _resharded(leaf: Any, sharding: jax.NamedSharding) -> Any:
 def _move(
     tree: SourceTree, traced: list[int], target: TargetLike, dtype: np.dtype | None
 ) -> list[Any]:
-    """grad and vmap run operations as they come, so the data moves, within the limits."""
+    """Really moves the data, within the memory limits: grad and vmap run operations eagerly."""
     tracers = [tree.leaves[position] for position in traced]
     tracers = [x.astype(dtype) if _needs_converting(x, dtype) else x for x in tracers]
     leaves: list[Any] = []

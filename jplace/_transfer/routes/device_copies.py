@@ -29,7 +29,7 @@ def in_place(sources: list[Source], to: Destination) -> list[jax.Array]:
 
 
 def batched(sources: list[Source], to: Destination) -> list[jax.Array]:
-    assert copies.BATCHED.found is not None  # The table of routes has seen to that.
+    assert copies.BATCHED.found is not None  # `selection._is_peer` has checked.
     made = copies.BATCHED.found.copy([source.data for source in sources], to.sharding)
     return [retyped(array, to) for array in made]
 
@@ -88,7 +88,7 @@ def summed(array: Any) -> jax.Array:
 
 
 def finished(array: Any, to: Destination) -> jax.Array:
-    """An array that is on the destination's devices, in its layout or as terms of a sum."""
+    """Gives an array on the destination's devices the layout or unreduced sharding asked for."""
     mesh = getattr(to.sharding, "mesh", None) if to.is_unreduced else None
     with thread_state.neutral(mesh), intact([array]):
         result: jax.Array = jax.device_put(array, to.format or to.sharding)
@@ -110,7 +110,10 @@ def one_replica(array: Any, to: Destination) -> Any:
 
 
 def retyped(array: Any, to: Destination) -> Any:
-    """jit leaves pinned outputs unmarked, and a batched copy keeps its source's mark."""
+    """Sets the memory space in the array's type to the destination's.
+
+    jit does not set it on pinned outputs, and a batched copy keeps its source's.
+    """
     rewrap = copies.REWRAP.found
     return array if rewrap is None or to.has_type(array) else rewrap(array, to.space)
 

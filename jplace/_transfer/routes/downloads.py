@@ -20,7 +20,8 @@ from jplace._transfer.routes.pieces import MOST_BYTES, Piece, Shard, pieces_of
 from jplace._transfer.sources import Source
 
 _BATCHES_IN_FLIGHT = 3  # The bus fills two while the host empties one.
-_FEW = 8  # Fewer small arrays than this do not repay the look at the device.
+# For fewer small arrays than this, checking that the device is idle costs more than it saves.
+_FEW = 8
 _IDLE_WITHIN_S = 0.002
 
 
@@ -53,8 +54,8 @@ def views_of_pinned(arrays: list[Any]) -> list[np.ndarray]:
 
 
 def _read(arrays: list[Any]) -> list[np.ndarray]:
-    # Not device_get, which on JAX 0.11 keeps a pinned array from being donated for good.
-    with thread_state.unguarded():  # As explicit as `device_get`, but JAX cannot tell.
+    # Not device_get: on JAX 0.11 a pinned array that it has read can never be donated.
+    with thread_state.unguarded():  # An explicit transfer, but JAX's guard sees an implicit one.
         return list(map(np.asarray, arrays))
 
 
@@ -80,7 +81,8 @@ def in_pieces(sources: list[Source], _: object) -> list[np.ndarray]:
         for device, found in shards.items():
             _download(device, found)
     finally:
-        if any(source.data.is_deleted() for source in sources):  # A byte range would not notice.
+        # A read through `byte_range` would not notice that its array was deleted.
+        if any(source.data.is_deleted() for source in sources):
             raise TransferError(
                 "An array was deleted or donated while it was being read. Wait for the read, or "
                 "copy() the array beforehand."

@@ -24,7 +24,7 @@ _FEWEST_JOINED = 8  # A byte range costs about as much to make as this many copi
 
 # A ready array on one device, and its target, which is contiguous if it is larger than a piece.
 Shard: TypeAlias = tuple[Any, np.ndarray]
-_Span: TypeAlias = tuple[int, int, Any, np.ndarray]  # A shard, after its first and last address.
+_Span: TypeAlias = tuple[int, int, Any, np.ndarray]  # (start address, end address, array, target).
 
 
 class Piece(NamedTuple):

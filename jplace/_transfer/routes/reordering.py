@@ -21,7 +21,7 @@ Box: TypeAlias = tuple[tuple[int, int], ...]  # A start and a stop on each axis.
 
 
 def reorder(sources: list[Source], to: Destination) -> list[jax.Array]:
-    # The shards are computed on singly, which a mesh would refuse.
+    # The operations run on single-device shards, which an active mesh would refuse.
     with thread_state.neutral(), intact([source.data for source in sources]):
         return [_reordered(source.data, to) for source in sources]
 

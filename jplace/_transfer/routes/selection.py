@@ -115,7 +115,7 @@ def _needs_a_program(_: object, to: Destination) -> bool:
 
 _PLACE_FIRST = Route("place first", _needs_a_program, _detour(detours.place_first))
 
-# From host data to a device. These go by a `_HostData`, and the destination.
+# From host data to a device. These predicates take a `_HostData` and the destination.
 
 
 def _starves_xla(host: _HostData, to: Destination) -> bool:
@@ -128,13 +128,13 @@ def _starves_xla(host: _HostData, to: Destination) -> bool:
 
 
 def _stays_unchanged(host: _HostData, to: Destination) -> bool:
-    # A device in host memory would keep the buffer itself, so it gets only a private one.
+    # A CPU-backed device would alias the buffer, so it may get only a private one.
     is_safe = host.owner is Owner.PRIVATE or (host.owner is not Owner.CALLER and to.is_accelerator)
     return bool(to.uploader) and is_safe and not host.converts
 
 
 def _suits_pinned_staging(host: _HostData, to: Destination) -> bool:
-    """For what is worth splitting among threads, or needs a copy of jplace's in any case."""
+    """For data large enough to copy on several threads, or that jplace must copy anyway."""
     crosses_the_bus = to.is_cuda and to.memory_kind == devices.DEVICE_MEMORY
     least = _WORTH_SPLITTING if to.is_single and not host.converts else LARGE
     fits = least <= host.nbytes <= pinned.staging_budget() // 2
@@ -142,7 +142,7 @@ def _suits_pinned_staging(host: _HostData, to: Destination) -> bool:
 
 
 def _is_huge(host: _HostData, to: Destination) -> bool:
-    """XLA sends these from where they are, and so does jplace."""
+    """XLA sends data this large without staging it, so jplace does not stage it either."""
     is_huge = to.is_accelerator and host.nbytes >= upload.XLA_STAGES_BELOW
     return bool(to.uploader) and is_huge and not host.converts
 
@@ -173,7 +173,7 @@ _UPLOADS = (
     Route("device_put of a private copy", _always, uploads.device_put),
 )
 
-# From a JAX array to a device. These go by the array, and the destination.
+# From a JAX array to a device. These predicates take the array and the destination.
 
 
 def _is_there(array: Any, to: Destination) -> bool:
@@ -273,7 +273,7 @@ _COPIES = (
     Route("device_put", _always, _or_through_host(device_copies.device_put)),
 )
 
-# From a JAX array to NumPy. These go by its sharding, and one of its devices.
+# From a JAX array to NumPy. These predicates take its sharding and one of its devices.
 
 
 def _is_in_one_host_buffer(sharding: jax.sharding.Sharding, device: devices.Device) -> bool:

@@ -25,12 +25,12 @@ def read_now(sources: list[Source], to: Any) -> list[jax.Array]:
 def read_now_on_threads(sources: list[Source], to: Destination) -> list[jax.Array]:
     """XLA stages such a source on the thread that calls it."""
     threads = parallel.threads_for(sum(source.nbytes for source in sources))
-    if threads == 1 or thread_state.guards_explicit("host_to_device"):  # A guard is one thread's.
+    if threads == 1 or thread_state.guards_explicit("host_to_device"):  # Guards are thread-local.
         return read_now(sources, to)
     batches = batched(sources, parallel.BYTES_PER_THREAD)
     tasks = [functools.partial(read_now, batch, to) for batch in batches]
     results = [array for made in parallel.run_all(tasks, threads) for array in made]
-    if origins.users_line(stack := frames.current_stack()):  # Else a worker's caller is credited.
+    if origins.users_line(stack := frames.current_stack()):  # A worker credits its own caller.
         origins.credit(results, stack)
     return results
 
@@ -51,7 +51,7 @@ def through_private_copy(sources: list[Source], to: Destination) -> list[jax.Arr
 
 
 def through_pinned_copy(sources: list[Source], to: Destination) -> list[jax.Array]:
-    """What finds no pinned buffer, because the bus is far behind, is staged by XLA."""
+    """A source that gets no pinned buffer, as all are still in flight, takes a pageable route."""
     results = []
     for batch in batched(sources, _STAGED_AT_ONCE):
         buffers = [staging.pinned_like(source.data, source.dtype) for source in batch]
