@@ -60,7 +60,8 @@ class Entry:
         with contextlib.suppress(OutOfMemoryError):
             self._copy_to(pinned, (Owner.JAX,), has_fallback=True)
             return
-        with contextlib.suppress(OutOfMemoryError, PlaceError):  # Either copy serves as well.
+        # The entry works from either place.
+        with contextlib.suppress(OutOfMemoryError, PlaceError):
             self._copy_to(CPUPlace(), (Owner.JAX,), has_fallback=True)
             self._copy_to(pinned, (Owner.JAX,), has_fallback=True)
 

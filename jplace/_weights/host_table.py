@@ -9,7 +9,7 @@ from jplace._weights.residency import Residency
 
 
 class Table(Repairable):
-    """The facts are the entries, and what each update in progress has set aside."""
+    """The primary state is `entries` and `set_aside`; the byte counts are derived from it."""
 
     def __init__(self, residency: Residency, pinned_budget: int) -> None:
         super().__init__(residency.lock)
@@ -29,7 +29,8 @@ class Table(Repairable):
     @change
     def try_pinning(self, update: object, entry: Entry) -> bool:
         """Sets the entry's bytes aside, if there is room."""
-        old = self.entries.get(entry.name)  # Its share comes back, so a replacement stays pinned.
+        # The old entry's pinned bytes count as free, so that its replacement stays pinned.
+        old = self.entries.get(entry.name)
         taken = self._pinned_bytes + sum(self.set_aside.values()) - _pinned_bytes(old)
         if not 0 < entry.host_bytes <= self._pinned_budget - taken:
             return False

@@ -15,7 +15,7 @@ class Copy:
         self.leaves: list[Any] | None = None  # From when its transfer has been queued.
         self.arrival = Fence(())
         self.failed = False
-        self.claimed = False  # Whether a lease has taken the miss that loaded it.
+        self.claimed = False  # Whether a lease has counted its load as a miss.
         self.leases = 0
         self.fences: dict[threading.Thread | None, Fence] = {}
 
@@ -32,20 +32,20 @@ class Copy:
 
 
 class Lease:
-    """Its holder has it before it holds anything, and so can always end it."""
+    """A hold on some copies. Created empty before any is taken, so its holder can always end it."""
 
     def __init__(self, *, is_ahead: bool = False) -> None:
-        self.is_ahead = is_ahead  # It only loads, and ends by itself.
+        self.is_ahead = is_ahead  # A load ahead: it gives out no arrays, and ends by itself.
         self.thread = threading.current_thread()
         self.copies: dict[Entry, Copy] = {}
-        self.to_load: list[Copy] = []  # Those that it has begun. They fail if it ends first.
+        self.to_load: list[Copy] = []  # The copies that it must load. They fail if it ends first.
         self.is_used = False  # Whether the caller has been given arrays.
-        self.fence: Fence | None = None  # Behind the caller's work on them.
+        self.fence: Fence | None = None  # Passes once the caller's work on the arrays is done.
 
     def is_queued(self) -> bool:
         return all(copy.leaves is not None or copy.failed for copy in self.copies.values())
 
     def tree(self, entry: Entry) -> Any:
-        """In containers of its own, so that changing them changes no other lease's."""
+        """The entry's tree, in new containers, so that changing them affects no other lease."""
         self.is_used = True
         return entry.tree(self.copies[entry].leaves or [])

@@ -46,6 +46,6 @@ class EvictionOrder(Generic[_T]):
         oldest, history = next(iter(self._idle.items()))
         if history.last_use < previous_use:
             return oldest
-        # Of the newest, the one that comes round least often: a hot entry outlasts a scan.
+        # Of the newest, evict the one with the longest reuse gap: a hot entry survives a scan.
         newest = list(itertools.islice(reversed(self._idle.items()), _RECENT))
         return max(newest, key=lambda pair: pair[1].gap)[0]

@@ -8,9 +8,9 @@ Guarantees:
 - Transfers and waits for the device happen outside the lock.
 - A request that the budget can never satisfy raises before it evicts anything. One that the device
   refuses raises only once no idle copy is left.
-- The facts are the copies and the leases. The counts and the eviction order follow from them, and
-  are worked out again after an interrupt.
-- Ending a lease never waits: it is noted, and whoever next has the lock takes it from there.
+- The primary state is the copies and the leases. The counts and the eviction order are derived from
+  it, and are recomputed after an interrupt.
+- Ending a lease never waits: it is queued, and the next holder of the lock completes it.
 """
 
 import collections
@@ -40,8 +40,8 @@ class Residency(Repairable):
         self.peak = self.transferred = self.hits = self.misses = self.evictions = 0
         self.closed = False
         self._device = place.device
-        self._held: dict[Copy, None] = {}  # All that take bytes.
-        self._copies: dict[Entry, Copy] = {}  # Those of them that a new lease may have.
+        self._held: dict[Copy, None] = {}  # Every copy that counts against the budget.
+        self._copies: dict[Entry, Copy] = {}  # The held copies that a new lease may use.
         self._leases: dict[Lease, None] = {}
         self._ended: dict[Lease, None] = {}  # Added to without the lock.
         self._waiting: dict[threading.Thread, Sequence[Entry]] = {}
@@ -53,7 +53,7 @@ class Residency(Repairable):
         self.used = sum(copy.entry.nbytes for copy in self._held)
         self.idle_bytes = 0  # Of the copies in the order and the retired ones.
         self._order: EvictionOrder[Copy] = EvictionOrder()
-        # Only a fence keeps these.
+        # Copies that no lease may use, kept until their fences pass.
         self._retired: collections.OrderedDict[Copy, None] = collections.OrderedDict()
         counts = collections.Counter(c for lease in self._leases for c in lease.copies.values())
         for copy in sorted(self._held, key=lambda copy: copy.entry.history.last_use):
@@ -71,8 +71,11 @@ class Residency(Repairable):
         return leases
 
     def acquire(self, leases: list[Lease], entries: Sequence[Entry], *, wait: bool) -> Lease:
-        """Leases distinct entries, all or none. With `wait`, blocks until they have landed, and
-        otherwise until their transfers are queued."""
+        """Leases distinct entries, all or none.
+
+        With `wait`, blocks until they are on the device, and otherwise until their transfers are
+        queued.
+        """
         while True:
             leases.append(lease := Lease())
             self._reserve(lease, entries)
@@ -105,7 +108,7 @@ class Residency(Repairable):
         for lease in leases:
             # Only the leasing thread can mark its own work.
             if lease.is_used and lease.thread is me and lease.fence is None:
-                with contextlib.suppress(Exception):  # A late fence takes its place.
+                with contextlib.suppress(Exception):  # `_end` then uses a `LateFence`.
                     lease.fence = Fence.after_programs(self._device)
             self._ended[lease] = None
         self.lock.notify_all()
@@ -130,7 +133,7 @@ class Residency(Repairable):
         self._settle()
 
     def _settle(self) -> None:
-        """Files the leases that have ended, and frees the oldest retired copies if it can."""
+        """Processes the leases that have ended, and frees the oldest retired copies if it can."""
         for lease in list(self._ended) if self._ended else ():
             if lease in self._leases:
                 self._end(lease)
@@ -178,7 +181,8 @@ class Residency(Repairable):
         """None once it is set; else what to wait for before the next try."""
         self._settle()
         self._require_possible(budget, entries)
-        if self.used - self.idle_bytes > budget:  # A load ahead, which will end.
+        # A load ahead holds the excess, and will end by itself.
+        if self.used - self.idle_bytes > budget:
             self.lock.wait(lambda: self._ended)
             return []
         if fences := self._evict(self.used - budget, -math.inf, []):
@@ -209,7 +213,7 @@ class Residency(Repairable):
 
     @change
     def _try_reserve(self, lease: Lease, entries: Sequence[Entry]) -> list[Fence] | None:
-        """None once it is settled; else what to wait for before the next try."""
+        """None once the reservation is decided; else the fences to wait for before the next try."""
         if self.closed:
             raise EngineError("This OffloadStore has been closed. Make a new one.")
         self._settle()
@@ -288,7 +292,8 @@ class Residency(Repairable):
         me, alive = threading.current_thread(), threading.enumerate()
         waiting = self._waiting | {me: entries}
         stuck = [x for x in list(self._leases) if x.thread in waiting or x.thread not in alive]
-        if self._ended:  # After the look at the threads: one may end its lease, and then itself.
+        # Checked after listing the threads: one may have ended its lease and then exited.
+        if self._ended:
             return
         if all(self._bytes_with(wanted, stuck) > self.budget for wanted in waiting.values()):
             needed = self._bytes_with(entries, stuck)
@@ -327,7 +332,7 @@ class Residency(Repairable):
             self.lock.notify_all()
 
     def _load_one(self, entry: Entry, *, wait: bool, is_optional: bool) -> list[Any]:
-        """The device may have less room than the budget. Idle copies then give way."""
+        """Loads an entry, evicting idle copies if the device has less room than the budget."""
         while self._has_idle():
             with contextlib.suppress(OutOfMemoryError):
                 return entry.load(self.place, wait=wait, has_fallback=True)
@@ -359,7 +364,7 @@ class Residency(Repairable):
             else:
                 copy.fences[lease.thread] = lease.fence
                 if len(copy.fences) > 1:
-                    copy.unpassed_fences()  # Forgets the threads that have come and gone.
+                    copy.unpassed_fences()  # Drops the fences that have passed.
         del self._leases[lease]
         for copy in lease.copies.values():
             copy.leases -= 1

@@ -313,15 +313,17 @@ class OffloadStore(MutableMapping[Hashable, Any]):
             self._residency.require_beside_own_leases(list(dict.fromkeys(pair)))
         itself: list[Callable[[], object]] = []
         stream = self._stream(order, itself)
-        itself.append(weakref.ref(stream, id))  # Dead by the time that a collection closes it.
+        # Cleared before a cyclic collection closes the generator.
+        itself.append(weakref.ref(stream, id))
         return stream
 
     def _stream(
         self, names: list[Hashable], itself: list[Callable[[], object]]
     ) -> Generator[Any, None, None]:
         residency, device = self._residency, self.place.device
-        # An accelerator's copy waits for the kernels before it, so the next one is queued on this
-        # thread before the caller queues any. In host memory a copy is a thread's own work.
+        # An accelerator's copy waits for earlier kernels, so this thread queues the next copy
+        # before the caller queues any. On a CPU-backed device a copy blocks, so the store's thread
+        # makes it.
         is_queued = not devices.lives_in_host_memory(device)
         ahead: concurrent.futures.Future[None] | None = None
         with residency.leasing() as leases:
@@ -331,7 +333,7 @@ class OffloadStore(MutableMapping[Hashable, Any]):
                 entry, upcoming = self._entry(name), self._entries.get(following)
                 with thread_state.eagerly():
                     lease = residency.acquire(leases, [entry], wait=not is_queued)
-                    if is_queued:  # First beside the previous entry, which the caller still has.
+                    if is_queued:  # Try first while the caller still holds the previous entry.
                         self._queue_ahead(upcoming)
                     if len(leases) > 1:
                         residency.release(leases[:-1])
@@ -394,7 +396,7 @@ _NO_NAME = object()
 
 
 def _settle(ahead: concurrent.futures.Future[None] | None) -> None:
-    """Ends a load ahead on the store's thread."""
+    """Cancels a load ahead on the store's thread, or waits for it if it has started."""
     if ahead is not None and not ahead.cancel():
         ahead.exception()
 
