@@ -153,7 +153,7 @@ def main() -> int:
 
     save()
     if options.tests:
-        done = python("pytest", "-q", "--tb=short")
+        done = python("pytest", "-m", "", "-q", "--tb=short")
         print(done.stdout, flush=True)
         results["tests"] = done.stdout.splitlines()
         results["failed"] += ["tests"] if done.returncode else []

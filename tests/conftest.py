@@ -14,7 +14,7 @@ import pytest
 import jplace
 from jplace._cli.demo import has_gpu
 from jplace._transfer import plan
-from tests.support import KINDS, UNOPTIMIZED
+from tests.support import KINDS, ROOT, UNOPTIMIZED
 from tools.cuda_standin import controls
 from tools.interrupts import join
 
@@ -37,6 +37,20 @@ if not GPU_CLIENT and UNOPTIMIZED not in os.environ:  # Compiling is most of man
 jplace.configure(cpu_devices=2, virtual_gpus=0 if GPU_CLIENT else 2)
 jplace.places()
 
+# Beside those marked `gpu` or `standin`, the tests that take other paths on XLA's GPU client.
+DEVICE_TESTS = [
+    ROOT / "tests" / name
+    for name in """
+        place memory transfer weights diagnose cli/test_cli.py
+        base/test_interrupts.py base/test_collection.py
+        executors/test_contexts.py executors/test_prefetch.py
+        executors/engine/test_compute.py executors/engine/test_failures.py
+        offload/test_calls.py offload/test_functions.py offload/test_bad_input.py
+        offload/test_random_programs.py offload/test_support.py
+    """.split()  # noqa: SIM905
+]
+assert all(path.exists() for path in DEVICE_TESTS), "A file has moved: update DEVICE_TESTS."
+
 
 def pytest_report_header():
     gpu = jplace.memory_report("gpu:0").places[0]
@@ -51,8 +65,19 @@ def pytest_runtest_setup(item):
 
 
 def pytest_xdist_auto_num_workers():
-    """On a real card, one worker's memory would change what another's tests measure."""
-    return 0 if GPU_CLIENT and not controls.ACTIVE else 2
+    if controls.ACTIVE:
+        return 3  # Many of its tests sleep through BFC's retries.
+    # On a real card, one worker's memory would change what another's tests measure.
+    return 0 if GPU_CLIENT else 2
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m is applied.
+def pytest_collection_modifyitems(items):
+    """The stand-in runs gcc for each program, so there the rest of the suite counts as slow."""
+    for item in items if controls.ACTIVE else ():
+        is_marked = item.get_closest_marker("gpu") or item.get_closest_marker("standin")
+        if not is_marked and not any(map(item.path.is_relative_to, DEVICE_TESTS)):
+            item.add_marker("slow")
 
 
 @pytest.fixture

@@ -16,8 +16,9 @@ from tests.support import ROOT, UNOPTIMIZED
 # For a child that gets errors at random moments, which could come inside coverage's own code.
 UNTRACED = {"COVERAGE_PROCESS_CONFIG": ""}
 _TIMEOUT = 280
-# The server has read these already.
+# The server has read these already, so a child that sets one is a real interpreter.
 _READ_AT_START = ("JAX_", "XLA_FLAGS", "PYTHON", "COVERAGE_")
+_READ_AT_START += ("STANDIN_DELAY_US", "STANDIN_RESERVED_MIB", "STANDIN_TRACE")
 
 
 def environment(**extra):

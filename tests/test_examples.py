@@ -9,7 +9,6 @@ import pytest
 import jplace
 from tests.processes import run, script
 from tests.support import ROOT, library
-from tools.cuda_standin import controls
 
 
 def example(name, *args, **options):
@@ -93,12 +92,6 @@ def test_gpt2_offload():
     assert text.startswith(example("gpt2_offload", *flags, "--resident").stdout)
 
 
-once = pytest.mark.skipif(
-    controls.ACTIVE, reason="runs on a virtual GPU, so the stand-in adds nothing"
-)
-
-
-@once
 @pytest.mark.download
 @pytest.mark.usefixtures("_gpt2")
 def test_ten_adamw_steps_of_gpt2_match_jits():
@@ -113,7 +106,6 @@ def test_ten_adamw_steps_of_gpt2_match_jits():
     np.testing.assert_allclose(found, losses("--resident"), rtol=0, atol=1e-4)
 
 
-@once
 @pytest.mark.download
 def test_smollm_chats_under_a_quarter_of_its_size():
     library("flax.nnx")
