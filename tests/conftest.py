@@ -41,12 +41,11 @@ jplace.places()
 DEVICE_TESTS = [
     ROOT / "tests" / name
     for name in """
-        place memory transfer weights diagnose cli/test_cli.py
+        place memory transfer weights diagnose/test_reports.py diagnose/test_notes.py
         base/test_interrupts.py base/test_collection.py
         executors/test_contexts.py executors/test_prefetch.py
         executors/engine/test_compute.py executors/engine/test_failures.py
-        offload/test_calls.py offload/test_functions.py offload/test_bad_input.py
-        offload/test_random_programs.py offload/test_support.py
+        offload/test_calls.py offload/test_random_programs.py offload/test_support.py
     """.split()  # noqa: SIM905
 ]
 assert all(path.exists() for path in DEVICE_TESTS), "A file has moved: update DEVICE_TESTS."
@@ -65,10 +64,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_xdist_auto_num_workers():
-    if controls.ACTIVE:
-        return 3  # Many of its tests sleep through BFC's retries.
-    # On a real card, one worker's memory would change what another's tests measure.
-    return 0 if GPU_CLIENT else 2
+    """On a real card, one worker's memory would change what another's tests measure."""
+    return 0 if GPU_CLIENT and not controls.ACTIVE else 2
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m is applied.

@@ -34,6 +34,8 @@ def become(request):
         os.close(opened)
     os.chdir(request["cwd"])
     os.environ.update(request["variables"])
+    # As JAX's import would have. It is the one variable of JAX's that many tests set.
+    sys.modules["jax"].config.update("jax_platforms", os.environ.get("JAX_PLATFORMS"))
     signal.alarm(request["timeout"])
 
 

@@ -13,7 +13,8 @@ from pathlib import Path
 from jplace._backend.jax.fast_paths import DISABLE
 from tests.support import ROOT, UNOPTIMIZED
 
-# For a child that gets errors at random moments, which could come inside coverage's own code.
+# No coverage: for a child that it would slow much, or that gets errors at random moments, which
+# could come inside coverage's own code.
 UNTRACED = {"COVERAGE_PROCESS_CONFIG": ""}
 _TIMEOUT = 280
 # The server has read these already, so a child that sets one is a real interpreter.
@@ -40,7 +41,10 @@ def run(*args, code=0, cwd=None, real=False, **variables):
     that runs children side by side.
     """
     args = list(map(str, args))
-    if real or sys.platform != "linux" or any(v.startswith(_READ_AT_START) for v in variables):
+    is_too_late = any(
+        name.startswith(_READ_AT_START) for name in variables.keys() - {"JAX_PLATFORMS"}
+    )
+    if real or is_too_late or sys.platform != "linux":
         done = subprocess.run(
             [sys.executable, *args],
             capture_output=True,

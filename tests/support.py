@@ -24,6 +24,20 @@ claims_cards = pytest.mark.xdist_group("claims")
 needs_fast_paths = pytest.mark.skipif(are_disabled(), reason="tests what a fast path adds")
 
 
+def slow_after(count, values):
+    """Parameters of which the default tier takes the first `count`. A dict's keys are their ids."""
+    names = list(values) if isinstance(values, dict) else [None] * len(values)
+    values = values.values() if isinstance(values, dict) else values
+    return [
+        pytest.param(
+            *(value if isinstance(value, tuple) else [value]),
+            id=name,
+            marks=pytest.mark.slow if n >= count else (),
+        )
+        for n, (name, value) in enumerate(zip(names, values, strict=True))
+    ]
+
+
 def library(name):
     with warnings.catch_warnings(action="ignore"):  # Their warnings about JAX are their own.
         return pytest.importorskip(name, exc_type=ImportError)  # One may lag behind JAX.

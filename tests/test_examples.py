@@ -125,6 +125,7 @@ def test_pipeline(tmp_path):
     assert ("gpu:1 compute" in rows) == (jplace.device_count() > 1)
 
 
+@pytest.mark.slow
 def test_train_offload():
     pytest.importorskip("optax")
     pytest.importorskip("sklearn")
@@ -134,6 +135,7 @@ def test_train_offload():
         assert part in text
 
 
+@pytest.mark.slow
 def test_train_offload_builds_no_state_on_the_gpu():
     library("optax"), library("sklearn")
     script(
@@ -153,6 +155,7 @@ def test_train_offload_builds_no_state_on_the_gpu():
     )
 
 
+@pytest.mark.slow
 def test_train_sharded():
     """On virtual GPUs even where there are others: it needs four, and collectives."""
     library("grain"), library("optax")

@@ -89,7 +89,10 @@ def test_two_processes():
     address = free_address()
     with ThreadPoolExecutor(2) as pool:
         source = LOOPBACK + START + PROGRAM
-        runs = [pool.submit(script, source, rank, address, JAX_PLATFORMS="cpu") for rank in (0, 1)]
+        runs = [
+            pool.submit(script, source, rank, address, real=True, JAX_PLATFORMS="cpu")
+            for rank in (0, 1)
+        ]
     assert [run.result().returncode for run in runs] == [0, 0]
 
 

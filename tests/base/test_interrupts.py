@@ -287,7 +287,13 @@ def test_an_interrupt_at_each_point_of_a_transfer(call, threads):
             jplace.copy(floats(MIB), place)
 
 
-def test_real_signals():
-    flags = ["--signals=40", "--gpu"] if GPU_CLIENT else ["--signals=150"]
-    done = run("-m", "tools.interrupts", *flags, **UNTRACED)
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param("--signals=150", marks=pytest.mark.slow),
+        pytest.param("--signals=40 --gpu", marks=pytest.mark.gpu),
+    ],
+)
+def test_real_signals(flags):
+    done = run("-m", "tools.interrupts", *flags.split(), **UNTRACED)
     assert done.stdout.count("works") == len(SUBJECTS)

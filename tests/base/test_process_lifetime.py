@@ -7,7 +7,7 @@ import pytest
 
 import jplace
 from tests.processes import UNTRACED, run, script
-from tests.support import KINDS, ROOT, Gate
+from tests.support import KINDS, ROOT, Gate, slow_after
 
 INTERRUPT = """
         import signal
@@ -77,7 +77,7 @@ WORK = """
 """
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", slow_after(1, KINDS[::-1]))
 def test_e6_a_normal_exit_finishes_queued_work(kind):
     done = script(
         WORK.format(kind=kind)
@@ -163,7 +163,9 @@ HASTY = """
 """
 
 
-@pytest.mark.parametrize(("ending", "code"), [("sys.exit(3)", 3), ("raise KeyError", 1)])
+@pytest.mark.parametrize(
+    ("ending", "code"), slow_after(1, [("raise KeyError", 1), ("sys.exit(3)", 3)])
+)
 def test_a_worker_inside_jax_does_not_change_the_exit(ending, code):
     done = script(
         HASTY
@@ -211,6 +213,7 @@ def test_a_blocked_worker_does_not_stall_an_exit_under_a_debugger():
     )
 
 
+@pytest.mark.slow
 def test_a_multiprocessing_worker_finishes_its_work_and_reports(tmp_path):
     (program := tmp_path / "program.py").write_text(
         textwrap.dedent(
@@ -241,11 +244,12 @@ def test_a_multiprocessing_worker_finishes_its_work_and_reports(tmp_path):
             """
         )
     )
-    done = run(program, JAX_PLATFORMS="cpu")
+    done = run(program, real=True, JAX_PLATFORMS="cpu")
     assert sorted(done.stdout.split()) == [*["engine"] * 3, "fork", "forkserver", "spawn", "thread"]
     assert done.stderr.count("nobody waited") == 3
 
 
+@pytest.mark.slow
 def test_a_hung_engine_cannot_hang_the_test_run(tmp_path):
     (hung := tmp_path / "test_hung.py").write_text(
         textwrap.dedent(
@@ -265,7 +269,7 @@ def test_a_hung_engine_cannot_hang_the_test_run(tmp_path):
     )
     options = "-c", ROOT / "pyproject.toml", "-p", "no:cacheprovider", "--numprocesses=1"
     options += "--timeout=2", "--override-ini=faulthandler_timeout=1"
-    done = run("-m", "pytest", *options, hung, code=1, JAX_PLATFORMS="cpu")
+    done = run("-m", "pytest", *options, hung, code=1, real=True, JAX_PLATFORMS="cpu")
     assert "crashed while running" in done.stdout and "in test_hung" in done.stderr
 
 

@@ -183,6 +183,7 @@ def test_demo():
     assert text.count("\nok ") + text.startswith("ok ") == 7 and "FAILED" not in text
 
 
+@pytest.mark.slow
 def test_bench(capsys):
     # It takes the freest GPU, and earlier tests may have grown the first one's pool.
     pinned = str(jplace.GPUPinnedPlace(jplace.auto_place().device_id))

@@ -7,6 +7,7 @@ import zipapp
 import pytest
 
 from tests.processes import run
+from tests.support import slow_after
 
 SHOW_START = """\
 import atexit, pickle, sys
@@ -27,11 +28,14 @@ def same(*args, stderr=True, **options):
 
 @pytest.mark.parametrize(
     ("how", "ending", "code"),
-    [
-        ("./package/__main__.py -x --flagfile=theirs", "1 / 0", 1),
-        ("-m package -- -h", "sys.exit(3)", 3),
-        ("package.pyz", "raise KeyboardInterrupt", -signal.SIGINT),
-    ],
+    slow_after(
+        1,
+        [
+            ("./package/__main__.py -x --flagfile=theirs", "1 / 0", 1),
+            ("-m package -- -h", "sys.exit(3)", 3),
+            ("package.pyz", "raise KeyboardInterrupt", -signal.SIGINT),
+        ],
+    ),
 )
 def test_a_program_starts_and_ends_the_same(tmp_path, how, ending, code):
     (tmp_path / "package").mkdir()

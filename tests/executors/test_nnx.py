@@ -10,7 +10,7 @@ import pytest
 
 import jplace
 from jplace.testing import assert_on
-from tests.support import TIMEOUT, Gate, library
+from tests.support import TIMEOUT, Gate, library, slow_after
 from tests.ways_in import WAYS
 
 nnx, optax = library("flax.nnx"), library("optax")
@@ -55,8 +55,9 @@ def context(other):
 
 @pytest.mark.parametrize(
     "fn",
-    [step, nnx.jit(step), nnx.jit(step, donate_argnums=(0, 1))],
-    ids=["plain", "jit", "donating"],
+    slow_after(
+        1, {"donating": nnx.jit(step, donate_argnums=(0, 1)), "jit": nnx.jit(step), "plain": step}
+    ),
 )
 @pytest.mark.parametrize("place", ["gpu", "other"])
 def test_training_through_submit_matches_a_thread_pool(fn, place, request):
@@ -178,7 +179,7 @@ def test_a_bare_variable_and_a_module_that_holds_itself(context):
     assert count[...] == 1 and looped.dropout.deterministic
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("way", slow_after(2, WAYS))
 def test_a_moved_model_keeps_its_ties_and_trains(way, other):
     original = trainee()
     model, optimizer = way(original, other)

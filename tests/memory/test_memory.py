@@ -150,6 +150,7 @@ def test_an_alias_of_a_pending_array_counts_once():
     assert in_use(SPARE) == before and alias is not x
 
 
+@pytest.mark.slow
 def test_counting_beside_pending_reads_does_not_deadlock():
     """In a process of its own: this deadlock holds the GIL, so no timeout inside would fire."""
     script(

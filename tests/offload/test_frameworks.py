@@ -13,7 +13,7 @@ import pytest
 
 import jplace
 from tests.offload.support import assert_close, normal, within
-from tests.support import KIB, MIB, library, notes
+from tests.support import KIB, MIB, library, notes, slow_after
 from tools.cuda_standin import controls
 
 WIDTH, VOCABULARY, CHANNELS, DEPTH = 32, 400, 24, 3
@@ -23,7 +23,7 @@ BUDGET = 96 * KIB  # With its gradients, each model is larger.
 both_budgets = pytest.mark.parametrize("budget", [BUDGET, 8 * MIB], ids=["streamed", "whole"])
 
 
-@pytest.fixture(params=["transformer", "convolutional"])
+@pytest.fixture(params=slow_after(1, ["transformer", "convolutional"]))
 def is_transformer(request):
     if request.param == "convolutional" and controls.ACTIVE:
         pytest.skip("XLA's GPU convolutions need cuDNN")
@@ -85,6 +85,7 @@ def test_linen(is_transformer):
     agree(jax.jit, step, jax.jit(model.init)(jax.random.key(0), x), x)
 
 
+@pytest.mark.slow
 def test_equinox(is_transformer):
     eqx = library("equinox")
 
@@ -179,6 +180,7 @@ def nnx_model(nnx, is_transformer):
     return nnx.Sequential(*(convolution() for _ in range(DEPTH))), IMAGES
 
 
+@pytest.mark.slow
 @both_budgets
 def test_nnx_training_updates_the_callers_model_and_optimizer(is_transformer, budget):
     nnx, optax = library("flax.nnx"), library("optax")

@@ -8,12 +8,13 @@ import pytest
 
 import jplace
 from tests.offload.support import assert_close, layers, mlp, normal
-from tests.processes import script
+from tests.processes import UNTRACED, script
 from tests.support import KIB, MIB, TIMEOUT, library
 from tools.cuda_standin import controls
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("peaks")  # On one worker, so that the stand-in compiles each program once.
 @pytest.mark.parametrize("preallocate", ["false", "true"])
 @pytest.mark.parametrize(
     ("work", "share"), [("forward", 0.25), ("forward", 1.1), ("forward", 1.6), ("train", 0.25)]
@@ -27,6 +28,7 @@ def test_xlas_own_peak_stays_within_the_budget(work, share, preallocate):
         """,
         XLA_PYTHON_CLIENT_PREALLOCATE=preallocate,
         XLA_PYTHON_CLIENT_MEM_FRACTION="0.1",
+        **UNTRACED,
     )
 
 

@@ -16,7 +16,8 @@ from tests.offload.support import assert_close, frozen, normal, suggested_budget
 from tools.cuda_standin import controls
 
 USUAL_SEEDS = range(4, 11) if controls.ACTIVE else range(20)  # The stand-in compiles slowly.
-SEEDS = [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in USUAL_SEEDS]
+QUICK_SEEDS = {4, 5, 8} if controls.ACTIVE else {0, 1, 2, 4, 5, 6, 9, 14}
+SEEDS = [pytest.param(n, marks=() if n in QUICK_SEEDS else pytest.mark.slow) for n in USUAL_SEEDS]
 if "OFFLOAD_SEEDS" in os.environ:
     SEEDS = range(*map(int, os.environ["OFFLOAD_SEEDS"].split(":")))
 # Of the usual seeds, those whose budget may be refused. The set may shrink, but not grow.

@@ -76,6 +76,7 @@ def test_a_child_can_be_given_or_choose_other_settings():
     )
 
 
+@pytest.mark.slow
 def test_children_get_the_claimed_card_and_one_that_starts_jax_first_is_told():
     child = "import jax; jax.devices('cpu'); import jplace"
     done = script(

@@ -100,12 +100,14 @@ def test_jobs_spread_evenly_over_the_cards_with_room_and_a_killed_one_frees_its_
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+@pytest.mark.slow
 def test_claims_hold_between_users(jobs):
     cards = fake_cards(16, 15)
     assert jobs(1, cards)[0][0] == "0"
     assert jobs(1, cards + "os.setuid(65534)")[0][0] == "1"
 
 
+@pytest.mark.slow
 def test_a_claim_is_kept_by_later_settings_and_ends_when_withdrawn(jobs):
     cards = fake_cards(16, 15, 14)
     assert jobs(1, cards, "jplace.configure(preallocate=False)")[0][0] == "0"
@@ -113,6 +115,7 @@ def test_a_claim_is_kept_by_later_settings_and_ends_when_withdrawn(jobs):
     assert jobs(1, cards)[0][0] == "1"
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_keep_the_claim(jobs):
     cards = fake_cards(16, 15)
     # The child stays until the test closes its input.
@@ -128,6 +131,7 @@ def test_a_forked_child_does_not_keep_the_claim(jobs):
     assert jobs(1, cards)[0][0] == "0"
 
 
+@pytest.mark.slow
 def test_a_claim_that_cannot_be_made_never_fails_the_job(jobs):
     refuse = textwrap.dedent("""
         import socket
@@ -172,13 +176,12 @@ def test_info_lists_the_other_processes():
     program = f"""
         from tests.backend import fake_nvml
         from jplace._cli.main import main
-        fake_nvml.CARDS[1].processes = {{os.getpid(): 1, os.getppid(): {GIB}, 2**22 + 1: None}}
+        fake_nvml.CARDS[1].processes = {{os.getpid(): 1, {os.getpid()}: {GIB}, 2**22 + 1: None}}
         fake_nvml.install()
         main(sys.argv[1:])
         """
-    first, second = json.loads(script(program, "--json", JAX_PLATFORMS="cpu").stdout)[
-        "other_processes"
-    ]
+    info = json.loads(script(program, "--json", JAX_PLATFORMS="cpu").stdout)
+    first, second = info["other_processes"]
     assert (first["card"], first["uuid"]) == (1, fake_nvml.CARDS[1].uuid)
     assert (first["pid"], first["nbytes"]) == (os.getpid(), GIB) and first["name"]
     assert (second["nbytes"], second["name"], second["user"]) == (None, None, None)

@@ -21,6 +21,7 @@ warnings.simplefilter("error")
 jplace.configure(virtual_gpus=0 if controls.ACTIVE else 4, cpu_devices=4, preallocate=False)
 GPUS, CPUS = jax.devices(), jax.devices("cpu")
 P = jax.P
+SHARE = float(sys.argv[1])  # Of each comparison's examples.
 
 
 def shardings(devices):
@@ -66,7 +67,7 @@ def facts(array):
 
 def examples(count):
     return hypothesis.settings(
-        max_examples=count,
+        max_examples=int(count * SHARE),
         derandomize=True,
         database=None,
         deadline=None,
@@ -221,7 +222,7 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or PARTS:
+    for name in sys.argv[2:] or PARTS:
         for check in PARTS[name]:
             check()
     print("put agrees with device_put")

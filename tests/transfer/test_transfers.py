@@ -12,7 +12,7 @@ import jplace
 from jplace import PlaceError, TransferError
 from jplace.testing import assert_no_leak, assert_on
 from tests.processes import run, script
-from tests.support import GIB, KIB, MIB, at_offset, floats, needs_fast_paths, slow
+from tests.support import GIB, KIB, MIB, at_offset, floats, needs_fast_paths, slow, slow_after
 
 PLACES = jplace.places()[:2] + [p for p in jplace.places()[2:] if p.device_id < 2]
 CALLS = {
@@ -449,11 +449,10 @@ def test_aliases_of_aliases_do_not_pile_up(gpu):
 
 
 @pytest.mark.parametrize("part", ["shardings", "trees", "jit"])
-def test_put_agrees_with_device_put_on_every_mesh(part):
-    assert (
-        "agrees"
-        in run("-m", "tests.transfer.put_oracle", part, STANDIN_GPUS="1024,1024,1024,1024").stdout
-    )
+@pytest.mark.parametrize("share", slow_after(1, [0.25, 1]))
+def test_put_agrees_with_device_put_on_every_mesh(part, share):
+    done = run("-m", "tests.transfer.put_oracle", share, part, STANDIN_GPUS="1024,1024,1024,1024")
+    assert "agrees" in done.stdout
 
 
 @every_call

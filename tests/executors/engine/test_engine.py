@@ -60,12 +60,12 @@ def test_e1_stop_and_start_again(kind):
         assert not [t for t in threading.enumerate() if t.name.startswith("jplace")]
 
 
-def test_e2_the_random_workload_equals_a_serial_run(engine):
+def test_e2_the_random_workload_equals_a_serial_run(engine, kind):
     def run(cells, write, reads):
         cells[write] = sum(cells[n] for n in reads) / (len(reads) + 1)
 
     rng = random.Random(0)
-    for _ in range(5):
+    for _ in range(1 if kind == "naive" else 5):  # On one thread, a repeat finds no new race.
         serial, cells = [1.0] * 100, [1.0] * 100
         variables = [engine.new_variable() for _ in cells]
         for _ in range(10_000):
