@@ -63,9 +63,18 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the stand-in: python -m tests.cuda_standin")
 
 
-def pytest_xdist_auto_num_workers():
+def names_single_tests(config):
+    return all("::" in each for each in config.args)
+
+
+def pytest_configure(config):
+    if names_single_tests(config):  # A test that is asked for by name runs, whatever its tier.
+        config.option.markexpr = ""
+
+
+def pytest_xdist_auto_num_workers(config):
     """On a real card, one worker's memory would change what another's tests measure."""
-    return 0 if GPU_CLIENT and not controls.ACTIVE else 2
+    return 0 if names_single_tests(config) or (GPU_CLIENT and not controls.ACTIVE) else 2
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -m is applied.

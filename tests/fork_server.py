@@ -5,6 +5,7 @@ leaves the loop and runs its program at the top level, so it ends as any interpr
 its threads and runs its exit handlers, which a `multiprocessing` child would skip.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -20,10 +21,11 @@ PRELOADED = "jax", "jax.extend.core", "pytest", "psutil", "pynvml", "rich.consol
 
 def serve():
     """Returns only in a child, with its request."""
-    for line in sys.stdin:
-        if (pid := os.fork()) == 0:
-            return json.loads(line)
-        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
+    with contextlib.suppress(KeyboardInterrupt):  # Ctrl-C reaches the test run too.
+        for line in sys.stdin:
+            if (pid := os.fork()) == 0:
+                return json.loads(line)
+            print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
     os._exit(0)
 
 

@@ -40,11 +40,9 @@ def run(*args, code=0, cwd=None, real=False, **variables):
     of imports, of exits or of the process's parent asks for a `real` interpreter, and so must one
     that runs children side by side.
     """
+    __tracebackhide__ = True
     args = list(map(str, args))
-    is_too_late = any(
-        name.startswith(_READ_AT_START) for name in variables.keys() - {"JAX_PLATFORMS"}
-    )
-    if real or is_too_late or sys.platform != "linux":
+    if real or not _can_be_forked(args, variables):
         done = subprocess.run(
             [sys.executable, *args],
             capture_output=True,
@@ -55,13 +53,23 @@ def run(*args, code=0, cwd=None, real=False, **variables):
         )
     else:
         done = _forked(args, cwd, variables)
-    assert done.returncode == code, f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+    if done.returncode != code:
+        lines = args[1].splitlines() if args[0] == "-c" else []
+        listing = "".join(f"{n:3} {line}\n" for n, line in enumerate(lines, 1))
+        raise AssertionError(f"exit {done.returncode}\n{listing}{done.stdout}\n{done.stderr}")
     return done
 
 
 def script(source, *args, **options):
+    __tracebackhide__ = True
     preamble = "import os, sys, threading, jax, numpy as np, pytest, jplace\n"
     return run("-c", preamble + textwrap.dedent(source), *args, **options)
+
+
+def _can_be_forked(args, variables):
+    has_option = args[0].startswith("-") and args[0] not in ("-c", "-m")
+    is_late = any(name.startswith(_READ_AT_START) for name in variables.keys() - {"JAX_PLATFORMS"})
+    return sys.platform == "linux" and not (has_option or is_late)
 
 
 def _forked(args, cwd, variables):

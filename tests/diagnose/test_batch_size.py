@@ -52,6 +52,12 @@ def test_quadratic_growth():
     assert n == 4095 and tried <= 16
 
 
+@pytest.mark.parametrize("most", range(1, 13))
+def test_the_answer_is_exact_where_lines_predict_badly(most):
+    n, _ = search(jnp.sin, lambda n: (typed(n**3, 256),), 2 * most**3 * KIB)
+    assert n == most
+
+
 def test_make_args_allocates_nothing_and_arrays_on_the_place_count_once():
     w = jplace.put(np.ones((512, 512), np.float32), SPARE)
     with room(SPARE, 2 * MIB), jplace.track_memory("gpu:0") as track:

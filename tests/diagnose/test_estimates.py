@@ -121,7 +121,7 @@ def test_random_programs_add_up_to_xlas_total(gpu, seed):
 
 
 def test_a_gpt2_training_step(gpu, monkeypatch):
-    """With two of its twelve layers. benchmarks/holders.py checks the whole model."""
+    """With two of its twelve layers. The `holders` benchmark checks the whole model."""
     optax = library("optax")
     monkeypatch.syspath_prepend(ROOT / "examples")
     import gpt2

@@ -38,6 +38,7 @@ def test_it_loads_size_items_ahead_and_no_more():
         assert [asked.get(timeout=TIMEOUT) for _ in range(3)] == [0, 1, 2]
         assert next(items) is None
         assert asked.get(timeout=TIMEOUT) == 3
+        pytest.raises(queue.Empty, asked.get, timeout=0.2)  # Closing at once would hide one more.
     assert asked.empty()
     assert list(items) == []
 
