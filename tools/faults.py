@@ -132,22 +132,28 @@ FAULTS = {
 }
 
 
+def first_failure(copy: Path, arguments: list[str]) -> str | None:
+    command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", *arguments]
+    done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    if (failed := re.search(r"^(?:FAILED|ERROR) (\S+::\w+)", done.stdout, re.M)) is not None:
+        return failed[1]
+    if done.returncode:
+        sys.exit(f"pytest did not get to run the tests:\n{done.stdout}{done.stderr}")
+    return None
+
+
 def catching_test(copy: Path, fault: Fault, options: list[str]) -> str | None:
-    """The first test that fails with the fault planted."""
+    """A test that fails with the fault planted, and passes without it."""
     path = copy / "jplace" / fault.file
     source = path.read_text()
     if source.count(fault.right) != 1:
         sys.exit(f"{fault.file} must have {fault.right!r} once. Update tools/faults.py.")
     path.write_text(source.replace(fault.right, fault.wrong))
-    tests = [f"tests/{each}" for each in fault.tests.split()]
-    command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", *tests, *options]
-    done = subprocess.run(command, cwd=copy, capture_output=True, text=True)
+    test = first_failure(copy, [*(f"tests/{each}" for each in fault.tests.split()), *options])
     path.write_text(source)
-    if (failed := re.search(r"^(?:FAILED|ERROR) (\S+::\S+)", done.stdout, re.M)) is not None:
-        return failed[1]
-    if done.returncode:
-        sys.exit(f"pytest did not get to run the tests:\n{done.stdout}{done.stderr}")
-    return None
+    if test is not None and first_failure(copy, [test]):
+        sys.exit(f"{test} fails without a planted fault. Mend that first.")
+    return test
 
 
 def main() -> int:

@@ -31,6 +31,19 @@ def test_each_weight_is_either_resident_or_sent_once():
     assert TOTAL - plan.resident_bytes <= plan.to_device_bytes <= TOTAL
 
 
+def test_activations_that_fit_wait_on_the_device_for_the_backward_pass():
+    plan = check(jax.grad(lambda x, w: mlp(w, x).sum()), X, layers(24), budget=3 * BUDGET)
+    assert plan.to_host_bytes == 0 < plan.to_device_bytes
+
+
+def test_an_array_on_the_place_is_cut_if_xlas_temporaries_for_it_do_not_fit(gpu):
+    """XLA's CPU backend widens a 16-bit operand of a product, all of it at once."""
+    w, x = jplace.put((normal(512, 256), normal(256, 4)), gpu, dtype=jnp.float16)
+    expected = jplace.to_numpy(w @ x)
+    with within(BUDGET):
+        assert_close(jplace.offload(jnp.matmul, budget=BUDGET)(w, x), expected, 2e-3)
+
+
 @pytest.mark.parametrize("reverse", [False, True])
 def test_layers_under_scan_are_streamed_as_those_in_a_loop(reverse):
     plan = check(functools.partial(scanned, reverse=reverse), STACKED, X, budget=BUDGET)
