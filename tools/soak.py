@@ -263,6 +263,7 @@ def main() -> None:
                 jplace.put(placed, dtype=np.float16)
                 del placed
     model = offloaded_model()
+    str(jplace.memory_report())  # Rich's own lazy imports would not survive an interrupt.
     run(3, options.seed + 1, *model)
     before, resident = footprint()
     tally = run(options.seconds, options.seed, *model)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, TypeVar
 
+from jplace._base.lifetime.threads import import_off_main_thread
+
 _T = TypeVar("_T")
 _QUIET_S = 1.0
 _REFRESH_S = 0.1
@@ -35,6 +37,7 @@ class Progress:
 
     def _show(self, activity: str, done: int, total: int) -> None:
         if self._bar is None:
+            import_off_main_thread("rich.console", "rich.progress")
             from rich import console, progress  # Imported here: it would slow `import jplace`.
 
             self._bar = progress.Progress(

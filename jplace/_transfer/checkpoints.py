@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jplace._base.errors import JplaceError
+from jplace._base.lifetime.threads import import_off_main_thread
 
 _DTYPES = {
     "BOOL": "bool",
@@ -184,6 +185,7 @@ def _require_file(file: Path) -> None:
 
 
 def _open_file(file: Path) -> dict[str, np.ndarray]:
+    import_off_main_thread("safetensors")
     import safetensors  # Here, so that `import jplace` loads no more than it needs.
 
     _require_file(file)

@@ -7,7 +7,7 @@ import pytest
 
 import jplace
 from tests.processes import UNTRACED, run, script
-from tests.support import KINDS, ROOT, Gate, slow_after
+from tests.support import KINDS, ROOT, Gate, floats, library, slow_after
 
 INTERRUPT = """
         import signal
@@ -299,6 +299,25 @@ def test_ctrl_c_while_jax_starts_loses_no_backend():
             jplace.CPUPlace(), jplace.GPUPlace(0)
         ]
         """
+    )
+
+
+def test_jplaces_lazy_imports_are_out_of_reach_of_ctrl_c(tmp_path):
+    """An interrupt inside one can leave Python's import lock held."""
+    library("safetensors.numpy").save_file({"w": floats(4)}, tmp_path / "w")
+    script(
+        """
+        on_main = {}
+        class Finder:
+            def find_spec(name, *_):
+                on_main[name] = threading.get_ident() == threading.main_thread().ident
+        sys.meta_path.insert(0, Finder)
+        str(jplace.estimate_memory(abs, jplace.open_safetensors(sys.argv[1])["w"]))
+        for name in ("rich.table", "google.protobuf.descriptor_pb2", "safetensors"):
+            assert not on_main[name], name
+        """,
+        tmp_path / "w",
+        real=True,
     )
 
 

@@ -9,6 +9,7 @@ import math
 from typing import Any, NamedTuple, TypeAlias
 
 from jplace._backend.jax.frames import Line
+from jplace._base.lifetime.threads import import_off_main_thread
 
 Message: TypeAlias = Any
 
@@ -102,6 +103,7 @@ class UnreadableError(Exception):
 
 @functools.cache
 def _module_class() -> Any:
+    import_off_main_thread("google.protobuf.descriptor_pb2", "google.protobuf.message_factory")
     # Imported here: it would slow `import jplace`.
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 

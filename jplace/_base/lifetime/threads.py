@@ -5,6 +5,8 @@ They are daemons, which the exit handler stops: any other thread would keep an i
 """
 
 import _thread
+import contextlib
+import importlib
 import os
 import queue
 import threading
@@ -64,6 +66,23 @@ def call_on_new_thread(fn: Callable[[], _T], otherwise: Callable[[], _T] | None 
 
 def may_be_interrupted() -> bool:
     return threading.get_ident() == threading.main_thread().ident
+
+
+_imported: set[str] = set()
+
+
+def import_off_main_thread(*names: str) -> None:
+    """Call it before a lazy import. Ctrl-C inside an import can leave Python's import lock held,
+    which would hang every other thread at its next import."""
+
+    def load() -> None:
+        for name in names:
+            importlib.import_module(name)
+        _imported.update(names)
+
+    if may_be_interrupted() and not _imported.issuperset(names):
+        with contextlib.suppress(RuntimeError):  # No thread starts during exit.
+            call_on_new_thread(load, load)
 
 
 class Worker:

@@ -5,6 +5,7 @@ import io
 from collections.abc import Collection, Sequence
 
 from jplace._backend.jax.frames import Line
+from jplace._base.lifetime.threads import import_off_main_thread
 from jplace._base.sizes import format_bytes
 from jplace._diagnose.reports.records import MemoryHolder, PlaceReport
 
@@ -18,6 +19,7 @@ def table(
     columns: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str] = ()
 ) -> str:
     """Plain ASCII rules and no wrapping, so that it survives logs and error notes."""
+    import_off_main_thread("rich.box", "rich.console", "rich.table", "rich.text")
     from rich import box, console, table, text  # Imported here: it would slow `import jplace`.
 
     rule = box.Box("    \n    \n -  \n    \n    \n    \n    \n    \n", ascii=True)
