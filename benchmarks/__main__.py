@@ -24,6 +24,7 @@ from tools.cuda_standin import controls
 
 ROOT = Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "performance.md"
+METHOD_PAGE = ROOT / "docs" / "development" / "benchmarks.md"
 README = ROOT / "README.md"
 # Without preallocation, since the processes of one test share the card.
 SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
@@ -120,9 +121,12 @@ def conditions(name: str, gpu: str | None, quick: bool) -> str:
     return f"On {backend_of(name, gpu)}, {framework} {version}" + ", one round only" * quick
 
 
-def update_docs(name: str, rows: Sequence[tables.Row], backend: str) -> None:
-    """Refreshes all of a section's published rows, or raises `LookupError` and writes nothing."""
-    lines = tables.published_lines(PUBLISHED[name], rows, backend)
+def update_docs(name: str, rows: Sequence[tables.Row], backend: str, table: str) -> None:
+    """Refreshes a section's table, then all of its published rows or, with `LookupError`, none."""
+    if SECTIONS[name].publishes_table:
+        text = tables.with_table(METHOD_PAGE.read_text("utf-8"), name, table)
+        METHOD_PAGE.write_text(text, "utf-8")
+    lines = tables.published_lines(PUBLISHED.get(name, ()), rows, backend)
     for page in (PAGE, README):
         text = tables.refreshed(page.read_text("utf-8"), lines, must_have_all=page == PAGE)
         page.write_text(text, "utf-8")
@@ -172,17 +176,19 @@ def main() -> int:
         results["tables"][name] = table
         results["failed"] += [] if succeeded else [name]
         results["skipped"] += [f"{name}: {each}" for each in left_out]
-        results["missed"] += [f"{name}: {r.work}, beside {r.peer}" for r in rows if not r.met]
+        results["missed"] += [
+            f"{name}: {r.work}" + f", beside {r.peer}" * bool(r.peer) for r in rows if not r.met
+        ]
         save()
         print(table, "", *(f"Skipped: {each}." for each in left_out), sep="\n")
         print(f"{'Took' if succeeded else 'FAILED after'} {time.monotonic() - began:.0f} s.")
-        if not (options.update_docs and name in PUBLISHED):
+        if not (options.update_docs and (name in PUBLISHED or SECTIONS[name].publishes_table)):
             continue
         if not succeeded or left_out:
             print("The docs are not updated, since the section did not run whole.")
             continue
         try:
-            update_docs(name, rows, backend_of(name, gpu))
+            update_docs(name, rows, backend_of(name, gpu), table)
         except LookupError as error:
             print(f"The docs are not updated. {error}")
             results["failed"].append(f"{name}: updating the docs")

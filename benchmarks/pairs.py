@@ -63,6 +63,15 @@ def report_count(work: str, count: int, at_most: int) -> None:
     _print(Row(work, "", count, "count", at_most))
 
 
+def report_seconds(work: str, seconds: float, at_most: float | None = None) -> None:
+    _print(Row(work, "", seconds, "seconds", at_most))
+
+
+def report_refusal(work: str, peer: str, at_most: float | None = None) -> None:
+    """Unlike `skip`, it is a result: the section still counts as having run whole."""
+    _print(Row(work, peer, 0, "refused", at_most))
+
+
 def _print(row: Row) -> None:
     print(json.dumps(vars(row)) if "--json" in sys.argv else line(row.cells()), flush=True)
 

@@ -22,6 +22,7 @@ class Section(NamedTuple):
     needs: tuple[str, ...] = ()  # The libraries without which it has no row.
     environment: tuple[tuple[str, str], ...] = ()
     framework: str = "JAX"  # Whose version the table gives.
+    publishes_table: bool = False  # Whole, in docs/development/benchmarks.md.
 
 
 SECTIONS = {
@@ -30,6 +31,10 @@ SECTIONS = {
         "offload.gpt2_accelerate", Backend.CPU_OR_GPU, ("torch", "accelerate"), framework="torch"
     ),
     "streaming-standin": Section("offload.standin", Backend.STANDIN),
+    "loops": Section("offload.loops", Backend.VIRTUAL, ("optax",), publishes_table=True),
+    "loops-standin": Section(
+        "offload.loops_standin", Backend.STANDIN, ("optax",), publishes_table=True
+    ),
     "transfers": Section("transfer.put", Backend.CPU),
     "transfers-standin": Section("transfer.standin", Backend.STANDIN),
     "checkpoints": Section("transfer.checkpoints", Backend.ANY_GPU),
@@ -75,6 +80,18 @@ PUBLISHED = {
             "48 layers, a forward pass",
             "the slower of copies and kernels alone",
             "a forward pass of 48 layers, with simulated delays",
+        ),
+    ],
+    "loops": [
+        PublishedRow(
+            "`attention_gradient`, a steady call",
+            "a hand-written loop",
+            "attention's gradient under 32 MiB",
+        ),
+        PublishedRow(
+            "a recurrent `scan` over 10,000 host rows",
+            "resident `jit`",
+            "`scan` over 10,000 host rows",
         ),
     ],
     "transfers": [

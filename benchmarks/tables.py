@@ -10,8 +10,9 @@ class Row:
     work: str
     peer: str
     ratio: float
-    # "speed": the peer's time over ours. "cost" or "size": ours over the peer's. "count": no peer.
-    meaning: Literal["speed", "cost", "size", "count"]
+    # "speed": the peer's time over ours. "cost" or "size": ours over the peer's.
+    # "count" or "seconds": no peer. "refused": no figure, which misses any target.
+    meaning: Literal["speed", "cost", "size", "count", "seconds", "refused"]
     target: float | None = None
     ours_seconds: float | None = None
     peer_seconds: float | None = None
@@ -21,6 +22,8 @@ class Row:
     def met(self) -> bool:
         if self.target is None:
             return True
+        if self.meaning == "refused":
+            return False
         return self.ratio >= self.target if self.meaning == "speed" else self.ratio <= self.target
 
     def cells(self) -> list[str]:
@@ -29,9 +32,17 @@ class Row:
         return [self.work, self.amount(), self.peer, self.result(), target]
 
     def result(self) -> str:
+        if self.meaning == "refused":
+            return "refused" if self.met else "**refused**"
         digits = 0 if self.meaning == "count" else 2 if self.ratio < 10 else 1
         figure = f"{self.ratio:z.{digits}f}"
-        unit = {"speed": " times as fast", "cost": " times as long", "size": " of it", "count": ""}
+        unit = {
+            "speed": " times as fast",
+            "cost": " times as long",
+            "size": " of it",
+            "count": "",
+            "seconds": " s",
+        }
         return (figure if self.met else f"**{figure}**") + unit[self.meaning]
 
     def amount(self) -> str:
@@ -41,7 +52,10 @@ class Row:
                 (1e-6, "µs"),
             )
             return f"{_short(self.ours_seconds / scale)} {unit}"
-        return "" if self.nbytes is None else f"{_short(self.nbytes / 2**20)} MiB"
+        if self.nbytes is None:
+            return ""
+        scale, unit = (2**30, "GiB") if self.nbytes >= 2**30 else (2**20, "MiB")
+        return f"{_short(self.nbytes / scale)} {unit}"
 
 
 class PublishedRow(NamedTuple):
@@ -96,3 +110,13 @@ def refreshed(page: str, lines: Mapping[PublishedRow, str], *, must_have_all: bo
         for n in found:
             text[n] = new
     return "\n".join(text)
+
+
+def with_table(page: str, name: str, new: str) -> str:
+    """`page`, with `new` between the comments that mark the table of the section `name`."""
+    start, end = f"<!-- table: {name} -->", "<!-- end of table -->"
+    before, _, rest = page.partition(start)
+    _, found, after = rest.partition(end)
+    if not found:
+        raise LookupError(f"The page has no place for the table. Add: {start} {end}")
+    return f"{before}{start}\n\n{new}\n\n{end}{after}"
