@@ -45,7 +45,7 @@ DEVICE_TESTS = [
         base/test_interrupts.py base/test_collection.py
         executors/test_contexts.py executors/test_prefetch.py
         executors/engine/test_compute.py executors/engine/test_failures.py
-        offload/test_calls.py offload/test_random_programs.py offload/test_support.py
+        offload/test_calls.py offload/compiler/test_random_programs.py offload/test_support.py
     """.split()  # noqa: SIM905
 ]
 assert all(path.exists() for path in DEVICE_TESTS), "A file has moved: update DEVICE_TESTS."

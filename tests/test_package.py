@@ -185,8 +185,6 @@ def test_no_files_import_each_other_in_a_circle():
         module: {each for name in imports(path) for each in (name, name.rpartition(".")[0])}
         for module, path in modules.items()
     }
-    # A loop's body is lowered by the pass that lowers the loop.
-    graph["jplace._offload.passes.control"].remove("jplace._offload.passes.lower")
     order = list(graphlib.TopologicalSorter(graph).static_order())  # Raises for a circle.
     assert order.index("jplace._base.errors") < order.index("jplace.__init__")
 

@@ -98,9 +98,21 @@ FAULTS = {
         "high - low > 2:",
         "diagnose/test_batch_size.py",
     ),
-    "partial-sums": Fault("_offload/passes/tile.py", "if box in done:", "if False:", "offload"),
+    "partial-sums": Fault(
+        "_offload/rules/products.py", "jnp.add(total, *", "jnp.add(0, *", "offload"
+    ),
+    "unmasked-halos": Fault("_offload/rules/windows.py", "max(padding) > 0", "False", "offload"),
+    "even-trips": Fault(
+        "_offload/passes/fusion/wrap.py", "trips == 1 or is_even", "True", "offload"
+    ),
+    "late-reads": Fault(
+        "_offload/passes/fusion/sweep.py",
+        "if needs := self._endangered(node):",
+        "if needs := []:",
+        "offload",
+    ),
     "narrow-sums": Fault(
-        "_offload/rules/dimensions.py", "dtype.itemsize < 4", "dtype.itemsize < 2", "offload"
+        "_offload/rules/index.py", "dtype.itemsize < 4", "dtype.itemsize < 2", "offload"
     ),
     "unfixed-constants": Fault(
         "_offload/front/constants.py",
@@ -134,8 +146,8 @@ FAULTS = {
     ),
     "needless-refusal": Fault(
         "_offload/passes/planner.py",
-        "yield tiled._replace(tile=tile / 3, kept=room / 4, tiles_placed=True)",
-        "pass",
+        "tile=tile / 3, kept=room / 4, tiles_placed=True",
+        "",
         "offload",
     ),
     "needless-traffic": Fault(

@@ -4,10 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jplace._memory import origins
-from jplace._offload.ir import ops
-from jplace._offload.ir.graph import Home, Runs, Value, cost_of
+from jplace._offload.ir.graph import Home, Runs, Value, device_bytes_of
 from jplace._offload.ir.program import Program, Step
-from jplace._offload.passes.control import ControlKind, control_of
+from jplace._offload.rules.table import Trait, has
 
 
 class StepFigures(NamedTuple):
@@ -24,7 +23,7 @@ class _Caller(NamedTuple):
     runs: int = 1
     used_bytes: int = 0
     resident_bytes: int = 0
-    in_loop: bool = False  # A loop's residents go when it ends.
+    loops: int = 0  # How often the innermost loop runs. Its residents go when it ends.
 
 
 def copied_bytes(steps: Iterable[StepFigures]) -> int:
@@ -39,13 +38,13 @@ class Figures:
 
     def _of_program(self, program: Program, caller: _Caller) -> list[StepFigures]:
         residents, found = set(program.residents), []
-        resident_bytes = caller.resident_bytes + cost_of(residents)
-        self.resident_bytes += 0 if caller.in_loop else cost_of(residents)
+        resident_bytes = caller.resident_bytes + device_bytes_of(residents)
+        self.resident_bytes += 0 if caller.loops else device_bytes_of(residents)
         fed_back = {result.donor for result in program.graph.results if result.on_device}
 
         def loads_of(value: Value) -> int:
             if value in residents:
-                return 1 if caller.in_loop else 0
+                return caller.loops
             return 0 if value.home is Home.EITHER and value in fed_back else caller.runs
 
         for step in program.steps:
@@ -56,23 +55,26 @@ class Figures:
                 self.executables.add(step.executable)
             if step.nodes or up or down:
                 found.append(StepFigures(_line(step), used, resident_bytes, up, down))
-            if step.runs is Runs.AS_CONTROL:
+            if step.runs is Runs.BY_TRIPS:
                 around = caller._replace(used_bytes=used, resident_bytes=resident_bytes)
                 found += self._of_bodies(step, around)
         return found
 
     def _of_bodies(self, step: Step, around: _Caller) -> list[StepFigures]:
-        """The figures of the body that copies the most."""
-        control = control_of(step.nodes[0])
-        around = around._replace(
-            runs=around.runs * (control.length if control.kind is ControlKind.SCAN else 1),
-            in_loop=around.in_loop or control.kind is not ControlKind.COND,
-        )
-        bodies = [
-            self._of_program(body, around._replace(used_bytes=around.used_bytes - body.peak_bytes))
-            for body in step.bodies
+        """Of a branch, the figures of the body that copies the most."""
+        loop = step.nodes[0].loop
+        used_bytes = around.used_bytes - max(body.peak_bytes for body in step.bodies)
+        around = around._replace(used_bytes=used_bytes)
+        if loop.picks:
+            return max((self._of_program(body, around) for body in step.bodies), key=copied_bytes)
+        counts = (loop.trips or 1) + 1 - len(step.bodies), 1
+        return [
+            figures
+            for body, count in zip(step.bodies, counts, strict=False)
+            for figures in self._of_program(
+                body, around._replace(runs=around.runs * count, loops=around.runs)
+            )
         ]
-        return max(bodies, key=copied_bytes)
 
 
 def _downloads(step: Step) -> set[Value]:
@@ -83,6 +85,7 @@ def _downloads(step: Step) -> set[Value]:
 
 def _line(step: Step) -> str:
     """A step's source line: that of its first matmul or convolution, else of its last user node."""
-    products = (node for node in step.nodes if node.op.name in ops.PRODUCTS)
+    inside = (x for node in step.nodes if node.op.loop for x in node.loop.bodies[0].nodes)
+    products = (node for node in (*step.nodes, *inside) if has(node, Trait.PRODUCT))
     lines = (origins.label(*node.stack) for node in (*products, *reversed(step.nodes)))
     return next(filter(None, lines), "library code" if step.nodes else "the results")

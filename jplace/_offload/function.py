@@ -74,10 +74,11 @@ def offload(
 ) -> "Offloaded | Callable[[Callable[..., Any]], Offloaded]":
     """`jax.jit` for a function whose arrays do not fit the device.
 
-    Arrays on the host (NumPy, mapped, on the CPU or pinned) are sent as they are needed. Arrays on
-    the place stay there, outside the budget. As under `jit`, `fn` is traced once for each
-    signature, Python numbers are traced, and what `fn` closes over is fixed at the trace. Strings,
-    functions and other immutable values are static. Take gradients inside `fn`.
+    A large intermediate is computed block by block, and never exists whole. Arrays on the host
+    (NumPy, mapped, on the CPU or pinned) are sent as they are needed. Arrays on the place stay
+    there, outside the budget. As under `jit`, `fn` is traced once for each signature, Python
+    numbers are traced, and what `fn` closes over is fixed at the trace. Strings, functions and
+    other immutable values are static. Take gradients inside `fn`.
 
     Args:
       fn: any jittable function, or a callable Flax NNX or Equinox module. A `jax.jit` keeps its
@@ -275,8 +276,8 @@ class Offloaded:
             search, quiet = nans.Search(found[0], self._name), Progress(self._name, is_wanted=False)
             placement = self._start()[0].placement(traced.trace, arrays, donates=False)
             program = self._program(traced, placement, quiet, is_call=True)
-            assert self._budget is not None and self._place is not None
-            if not nans.fits_unfused(program, self._budget, self._place.device):
+            assert self._budget is not None
+            if not nans.fits_unfused(program, self._budget):
                 tiled = self._planner(quiet).in_tiles(traced.trace, placement, self._budget)
                 program = tiled or program
             self._explained(program, traced.trace, arrays, placement, quiet, search.launch)

@@ -8,6 +8,9 @@ import pytest
 
 import jplace
 from jplace._backend import tuning
+from jplace._offload.ir.verify import verify
+from jplace._offload.passes import planner
+from jplace._offload.passes.compiler import Compiler
 
 _RNG = np.random.default_rng(0)
 
@@ -110,3 +113,25 @@ def check(function, *args, budget, tolerance=1e-4, oracle=jax.jit):
         plan = offloaded.plan(*args)
     assert max(seen) <= plan.peak_bytes <= budget
     return plan
+
+
+@contextlib.contextmanager
+def planning_only():
+    """Plans are verified and not compiled, so they count no temporaries. Gives their list."""
+    programs, place = [], planner.place
+
+    def verified(program):
+        verify(program.graph)
+        for body in (body for step in program.steps for body in step.bodies):
+            verified(body)
+
+    def noted(program, *args, **options):
+        verified(program)
+        programs.append(program)
+        place(program, *args, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Compiler, "compile", lambda *_: None)
+        patch.setattr(planner.footprint, "may_fit_whole", lambda *_: False)
+        patch.setattr(planner, "place", noted)
+        yield programs

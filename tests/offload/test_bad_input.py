@@ -8,15 +8,17 @@ from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jplace
+from jplace._base.sizes import parse_size
 from tests.offload.support import assert_close, layers, mlp, normal, suggested_budget
-from tests.support import MIB, notes, room_for
+from tests.support import MIB, notes, room_for, slow_after
+from tools.cuda_standin import controls
 
 WEIGHTS, X = layers(), normal(4, 64)
 
 
 def ranks(weights, x):
     y = mlp(weights, x).ravel()
-    return lax.cummax(jnp.tile(y, 200))  # One axis, along which it cannot be cut.
+    return lax.sort(jnp.tile(y, 200))  # One axis, along which it cannot be cut.
 
 
 def in_a_loop(weights, x):
@@ -37,6 +39,28 @@ def test_a_budget_that_is_too_small_names_one_that_would_do(function, budget, tr
     transfers.before = lambda: None
     found = jplace.offload(function, budget=suggested_budget(caught.value))(weights, X)
     assert_close(found, jax.jit(function)(WEIGHTS, X))
+
+
+UNCUTTABLE = {
+    "sort": lambda x: jnp.sort(jnp.exp(x[:, None] - x).ravel())[-3:],
+    "fft": lambda x: jnp.abs(jnp.fft.fft2(x[:, None] * x)).sum(),
+    "cholesky": lambda x: jax.vmap(lambda s: jnp.linalg.cholesky(jnp.diag(x * x + s))[-1, -1])(
+        x * x
+    ),
+}
+
+
+@pytest.mark.parametrize("name", slow_after(1, list(UNCUTTABLE)))
+def test_a_refusal_blames_what_cannot_be_cut_and_names_nearly_the_least_budget(name):
+    if name != "sort" and controls.ACTIVE:
+        pytest.skip("the stand-in has no CUDA libraries")
+    function, x = UNCUTTABLE[name], normal(400)
+    with pytest.raises(jplace.OutOfMemoryError, match=rf"\({name} of ") as caught:
+        jplace.offload(function, budget="100KiB").plan(x)
+    enough = parse_size(suggested_budget(caught.value), "budget")
+    assert jplace.offload(function, budget=enough).plan(x).peak_bytes <= enough
+    with pytest.raises(jplace.OutOfMemoryError, match=rf"\({name} of "):
+        jplace.offload(function, budget=int(enough / 1.25)).plan(x)
 
 
 def test_a_budget_above_the_room_raises_before_anything_runs(gpu):
@@ -152,7 +176,7 @@ def test_indexing_a_numpy_weight_in_an_object_says_what_to_do():
 
 def test_the_users_line_is_found_through_library_code():
     def noise(key):
-        return jax.random.normal(key, (300, 300))
+        return jax.random.permutation(key, 90_000)
 
     with pytest.raises(jplace.OutOfMemoryError, match=r"test_bad_input.py:\d+ in .*noise"):
         jplace.offload(noise, budget="64KiB")(jax.random.key(0))

@@ -331,7 +331,7 @@ def test_a_mixture_of_experts_and_its_gradient():
     check(jax.value_and_grad(loss, (0, 1)), STACKED, X, budget=BUDGET)
 
 
-@pytest.mark.parametrize("length", [40, 300], ids=["unrolled", "run by the host"])
+@pytest.mark.parametrize("length", [40, 300], ids=["short", "long"])
 def test_a_recurrent_networks_gradient_is_summed_on_the_device(length):
     def loss(w, xs):
         return lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), xs[0], xs)[0].sum()

@@ -12,6 +12,7 @@ from tests.offload.support import assert_close, layers, mlp, normal
 from tests.processes import UNTRACED, script
 from tests.support import KIB, MIB, TIMEOUT, library
 from tools.cuda_standin import controls
+from tools.xla_peak import INTERMEDIATES
 
 
 @pytest.mark.gpu
@@ -32,6 +33,14 @@ def test_xlas_own_peak_stays_within_the_budget(work, shares, tmp_path):
             XLA_PYTHON_CLIENT_MEM_FRACTION="0.1",
             **UNTRACED,
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("work", INTERMEDIATES)
+def test_xlas_own_peak_stays_within_the_budget_in_loops(work):
+    library("optax")
+    source = f"from tools.xla_peak import peak_share; assert 0 < peak_share({work!r}, 0.25) <= 1"
+    script(source, XLA_PYTHON_CLIENT_PREALLOCATE="false", **UNTRACED)
 
 
 @pytest.mark.standin

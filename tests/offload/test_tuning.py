@@ -151,10 +151,11 @@ def test_the_manuals_small_budgets_leave_the_workspace_out():
     pages = (ROOT / "README.md", ROOT / "docs" / "offload.md")
     first = (re.search(r"^```python\n(.*?)^```", x.read_text(), re.S | re.M)[1] for x in pages)
     readme, manual = (re.sub(r".*virtual_gpus.*", "", each) for each in first)
+    readme = readme.partition("x = jax.ShapeDtypeStruct")[0]  # The rest only plans.
     checks = """
 plan = forward.plan(weights, x)
 assert plan.peak_bytes <= 16 << 20 and plan.to_host_bytes == 0
 assert "STANDIN_XLA_FLAGS" not in os.environ or plan.workspace_bytes == 32 << 20
 np.testing.assert_allclose(forward(weights, x), model(weights, jplace.put(x, "cpu")), 1e-2)
 """
-    assert script(readme + manual + checks, **H100).stdout.startswith("0\ngpu:0\n")
+    assert script(readme + manual + checks, **H100).stdout.startswith("(8192,)\ngpu:0\n")

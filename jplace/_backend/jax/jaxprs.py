@@ -21,6 +21,36 @@ CALLS = {
 }
 
 
+# Those that run one of their programs on all their operands, and mean more only to transformations.
+WRAPPERS = {
+    "composite": ("jaxpr", "call_jaxpr"),
+    "custom_vmap_call": ("call",),
+    "linear_call": ("callee",),
+    "remat_opt": ("fwd_jaxpr",),
+}
+EXPANDED = ("custom_linear_solve", "call_hi_primitive")
+
+
+def called(eqn: Any, operands: list[Any]) -> tuple[Any, list[Any]] | None:
+    """The program that an equation stands for, if there is one, and that program's operands."""
+    name, params = eqn.primitive.name, eqn.params
+    if name in CALLS:
+        return params[CALLS[name]], operands
+    if name in WRAPPERS:
+        return next(params[each] for each in WRAPPERS[name] if each in params), operands
+    if name == "custom_linear_solve":
+        counts = params["const_lengths"]
+        own = operands[counts.matvec + counts.vecmat :][: counts.solve]
+        return params["jaxprs"].solve, [*own, *operands[sum(counts) :]]
+    if name == "call_hi_primitive" and not any(is_ref(var.aval) for var in eqn.invars):
+        expand = jax.make_jaxpr(lambda *arrays: eqn.primitive.to_lojax(*arrays, **params))
+        avals = (var.aval for var in eqn.invars)
+        types = (jax.ShapeDtypeStruct(x.shape, x.dtype, weak_type=x.weak_type) for x in avals)
+        with eqn.ctx.manager:
+            return expand(*types), operands
+    return None
+
+
 def opened(jaxpr: Any) -> tuple[Any, Sequence[Any]]:
     """A program and its constants. They are one object from JAX 0.12 on."""
     return (jaxpr.jaxpr, jaxpr.consts) if hasattr(jaxpr, "consts") else (jaxpr, ())

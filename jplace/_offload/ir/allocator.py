@@ -20,6 +20,10 @@ class Allocator(NamedTuple):
     def padded(self, nbytes: int) -> int:
         return nbytes if self.is_together else nbytes + min(nbytes, self.most_padding)
 
+    def unpadded(self, nbytes: float) -> float:
+        """The largest array that is sure to fit there."""
+        return max(nbytes / 2, nbytes - self.most_padding)
+
     def total(self, sizes: Sequence[int]) -> int:
         end = min(max(sizes, default=0), self.most_padding) if self.is_together else 0
         return sum(map(self.padded, sizes)) + end

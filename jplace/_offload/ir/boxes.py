@@ -41,3 +41,7 @@ def absolute(box: Box, outer: Box) -> Box:
 def index(box: Box) -> tuple[Any, ...]:
     """For NumPy. The ellipsis makes even a scalar's a view."""
     return (*(slice(start, stop) for start, stop in box), ...)
+
+
+def resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+from jplace._offload.ir import text
 from jplace._offload.ir.allocator import EXACT, Allocator
 from jplace._offload.ir.boxes import Box
 from jplace._offload.ir.graph import Graph, Node, Runs, Value
@@ -20,7 +21,7 @@ class Write(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """One compiled segment, some nodes on the host, or one loop or branch."""
+    """One compiled segment, some nodes on the host, or one loop that the host launches."""
 
     runs: Runs
     nodes: list[Node]
@@ -34,6 +35,8 @@ class Step:
     bodies: list["Program"] = dataclasses.field(default_factory=list)
 
     # What the pass `place` fills in.
+    is_pipelined: bool = False  # Whether a loop's trips overlap, with their copies.
+    destinations: dict[Value, int] = dataclasses.field(default_factory=dict)  # Result by stack.
     overlaps: bool = False  # Whether it is queued while the step before it may still run.
     loads: list[Value] = dataclasses.field(default_factory=list)  # Its own, and later steps'.
     spills: list[Value] = dataclasses.field(default_factory=list)  # Outputs to keep on the host.
@@ -54,10 +57,13 @@ class Step:
     def nbytes(self) -> int:
         """The least of the budget that it can run in."""
         new = [value for value in self.device_outputs if value not in self.donated]
-        return self.allocator.total([x.cost for x in (*self.inputs, *new)]) + self.temporary_bytes
+        return (
+            self.allocator.total([x.device_bytes for x in (*self.inputs, *new)])
+            + self.temporary_bytes
+        )
 
 
-@dataclasses.dataclass(eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class Program:
     """The last step computes nothing: its inputs are the results that are on the device."""
 
@@ -70,6 +76,9 @@ class Program:
     has_run: bool = False
     # The executables that give results their weak types. They go when the program does.
     retypings: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return text.of_program(self)
 
     @functools.cached_property
     def resident_inputs(self) -> list[tuple[int, Value]]:

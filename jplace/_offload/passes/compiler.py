@@ -4,7 +4,7 @@ import collections
 import functools
 import os
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -13,11 +13,11 @@ import jax
 from jplace._backend import devices, tuning
 from jplace._backend.devices import Device
 from jplace._backend.jax import jit, thread_state
-from jplace._backend.jax.arrays import is_key
 from jplace._executors.lanes import Lane
 from jplace._executors.submissions import Submission
 from jplace._offload.ir.allocator import rounded
-from jplace._offload.ir.graph import Home, Node, Value, stored_type
+from jplace._offload.ir.evaluate import evaluate_stored
+from jplace._offload.ir.graph import Home, Value, stored_type
 from jplace._offload.ir.program import Step
 from jplace._offload.passes.tuner import Tuner
 from jplace._offload.progress import Progress
@@ -169,34 +169,9 @@ def _function(step: Step) -> Any:
     nodes, inputs, outputs = step.nodes, step.inputs, step.outputs
 
     def segment(*arrays: Any) -> list[Any]:
-        return evaluate(nodes, inputs, outputs, arrays)
+        return evaluate_stored(nodes, inputs, outputs, arrays)
 
     return segment
-
-
-def evaluate(
-    nodes: Sequence[Node],
-    inputs: Sequence[Value],
-    outputs: Sequence[Value],
-    arrays: Sequence[Any],
-    watch: Callable[[Node, Sequence[Any], Sequence[Any]], None] | None = None,
-) -> list[Any]:
-    """Applies the nodes to tracers or, op by op, to arrays. `watch` sees each node's arrays."""
-    known = {
-        value: jax.random.wrap_key_data(array, dtype=value.dtype) if is_key(value.dtype) else array
-        for value, array in zip(inputs, arrays, strict=True)
-    }
-    uses = collections.Counter([*outputs, *(value for node in nodes for value in node.inputs)])
-    for node in nodes:
-        operands = [known.get(value, value.constant) for value in node.inputs]
-        known.update(zip(node.outputs, results := node.op.apply(*operands), strict=True))
-        if watch is not None:
-            watch(node, operands, results)
-        uses.subtract(node.inputs)
-        for value in (*node.inputs, *node.outputs):
-            if not uses[value]:
-                known.pop(value, None)
-    return [jax.random.key_data(known[x]) if is_key(x.dtype) else known[x] for x in outputs]
 
 
 def _with_shared_code(steps: list[Step]) -> Iterator[tuple[Hashable, Step]]:
@@ -247,5 +222,5 @@ def _lift(step: Step, shared: tuple[bytes | None, ...]) -> None:
             if value.home is Home.LITERAL and not next(is_shared):
                 inputs[n] = as_input(value.shape, value.dtype, constant=value.constant)
                 step.inputs.append(inputs[n])
-        nodes.append(node._replace(inputs=tuple(inputs)))
+        nodes.append(node.on(inputs))
     step.nodes = nodes

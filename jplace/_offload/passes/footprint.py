@@ -1,11 +1,12 @@
 """What a segment would take of the device if XLA fused none of its operations."""
 
-import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from jplace._backend.jax import jaxprs
+from jplace._offload.ir import ops
+from jplace._offload.ir.graph import Graph, Home, Node, Value, device_bytes_of
 from jplace._offload.ir.program import Step
+from jplace._offload.rules.table import Trait, has
 
 
 class Operation(NamedTuple):
@@ -15,41 +16,48 @@ class Operation(NamedTuple):
     results: list[int]
 
 
-def intermediate_bytes(step: Step, platform: str) -> int:
+def intermediate_bytes(step: Step) -> int:
     """The most that is alive at once of the values that stay inside the segment."""
-    last_read = {value: n for n, node in enumerate(step.nodes) for value in node.inputs}
-    inside = {value for node in step.nodes for value in node.outputs} - set(step.outputs)
+    return _peak(step.nodes, step.outputs)
+
+
+def may_fit_whole(graph: Graph, room: int) -> bool:
+    """False spares the compiler a program that is plainly too large.
+
+    XLA can fuse most values away, but not what a product or a loop gives.
+    """
+    read = {x for node in graph.nodes for x in node.inputs if x.home is not Home.TEMPORARY}
+    placed = {value.nbytes for value in graph.inputs if value.home is Home.DEVICE}
+    return device_bytes_of(read) <= room and all(
+        value.nbytes <= room or value.nbytes in placed for value in _unfused(graph)
+    )
+
+
+def _unfused(graph: Graph) -> Iterator[Value]:
+    for node in graph.nodes:
+        for body in node.op.loop.bodies if node.op.loop else ():
+            yield from _unfused(body)
+        if has(node, Trait.PRODUCT) or node.op.loop:
+            yield from node.outputs
+
+
+def _peak(nodes: Sequence[Node], outputs: Iterable[Value]) -> int:
+    last_read = {value: n for n, node in enumerate(nodes) for value in node.inputs}
+    inside = {value for node in nodes for value in node.outputs} - set(outputs)
     alive = peak = 0
-    for n, node in enumerate(step.nodes):
+    for n, node in enumerate(nodes):
         alive += sum(value.nbytes for value in inside.intersection(node.outputs))
-        bodies = (sum(each.results) for each in _within(node.op.params, platform))
-        peak = max(peak, alive + max(bodies, default=0))
+        bodies = node.op.loop.bodies if node.op.loop else ()
+        peak = max(peak, alive + max((_peak(x.nodes, x.overwrites) for x in bodies), default=0))
         used = inside.intersection((*node.inputs, *node.outputs))
         alive -= sum(value.nbytes for value in used if last_read.get(value, n) == n)
     return peak
 
 
-def operations(step: Step, platform: str) -> Iterator[Operation]:
-    """For a node that holds programs, such as a loop, the operations in those."""
-    for node in step.nodes:
-        own = Operation([x.nbytes for x in node.inputs], [x.nbytes for x in node.outputs])
-        yield from _or_bodies(node.op.name, own, node.op.params, platform)
-
-
-def _or_bodies(
-    name: str, own: Operation, params: Mapping[str, Any], platform: str
-) -> Iterator[Operation]:
-    if name not in ("scan", "while", "cond", "optimization_barrier", *jaxprs.CALLS):
-        yield own
-    yield from _within(params, platform)
-
-
-def _within(params: Mapping[str, Any], platform: str) -> Iterator[Operation]:
-    for closed in jaxprs.inner(params, platform):
-        for eqn in jaxprs.opened(closed)[0].eqns:
-            own = Operation(list(map(_nbytes, eqn.invars)), list(map(_nbytes, eqn.outvars)))
-            yield from _or_bodies(eqn.primitive.name, own, eqn.params, platform)
-
-
-def _nbytes(var: Any) -> int:
-    return int(math.prod(var.aval.shape) * var.aval.dtype.itemsize)
+def operations(nodes: Iterable[Node]) -> Iterator[Operation]:
+    """For a loop, the operations in its bodies."""
+    for node in nodes:
+        for body in node.op.loop.bodies if node.op.loop else ():
+            yield from operations(body.nodes)
+        if node.op.loop is None and not ops.is_barrier(node):
+            yield Operation([x.nbytes for x in node.inputs], [x.nbytes for x in node.outputs])

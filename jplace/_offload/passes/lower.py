@@ -1,14 +1,14 @@
-"""Pass 2: a jaxpr becomes one flat list of nodes.
+"""A jaxpr becomes a graph, whatever the budget.
 
-Calls are inlined, a scan over layers is unrolled, slices of host arrays become views, and Refs
-become plain values. A loop or branch that is too large for one program is left to the host.
+Calls are inlined, scans, while loops and branches become loops, Refs become plain values, and
+JAX's many ways to slice, join and reshape become one op for each.
 """
 
+import dataclasses
 import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -17,191 +17,175 @@ from jax.extend.core import Literal
 from jplace._backend.jax import jaxprs
 from jplace._offload.front import supported
 from jplace._offload.ir import boxes, ops
-from jplace._offload.ir.boxes import Box
-from jplace._offload.ir.graph import Graph, Home, Limits, Op, Result, Value
-from jplace._offload.passes import control
-from jplace._offload.passes.control import Cell, Operand
-from jplace._offload.rules.dimensions import is_narrow_float
+from jplace._offload.ir.builder import Builder
+from jplace._offload.ir.evaluate import loop_op
+from jplace._offload.ir.graph import Graph, Home, Loop, Op, Rows, Value
 
 HomeOf: TypeAlias = Callable[[Any], Home]  # For an array that the function closes over.
 
 # These steer placement, which is the plan's now, or only JAX's transformations.
-_IDENTITIES = ("device_put", "sharding_constraint", "name", "stop_gradient")
-_MOST_COMPILED_IN = 64 << 10  # Larger constants must be operands, to be counted and read anew.
+IDENTITIES = frozenset(("device_put", "sharding_constraint", "name", "stop_gradient"))
+LOWERED = frozenset("cond freeze new_ref scan split squeeze stack tile unstack while".split())  # noqa: SIM905
 
 
-class _Contents(NamedTuple):
-    """What is inside an equation's own programs, at any depth."""
+@dataclasses.dataclass(eq=False)
+class _Cell:
+    """A Ref, as the value that it holds at this point of the program."""
 
-    constant_bytes: int
-    largest_bytes: int
-
-
-def flatten(body: control.Body, inputs: list[Value], limits: Limits, home_of: HomeOf) -> Graph:
-    flattener = Flattener(limits, home_of)
-    outputs = body(flattener, inputs)
-    return Graph(inputs, flattener.nodes, [Result(value) for value in outputs]).pruned()
+    value: Value
 
 
-class Flattener(ops.Builder):
-    def __init__(self, limits: Limits, home_of: HomeOf) -> None:
-        super().__init__()
-        self.limits = limits
-        self._home_of = home_of
+_Operand: TypeAlias = Value | _Cell
+
+
+def lower(closed: Any, inputs: Sequence[Value], platform: str, home_of: HomeOf) -> Graph:
+    to = Lowering(platform, home_of)
+    to.makes_views = False  # In one whole program, a host array is sent once.
+    return to.graph(inputs, to.jaxpr(closed, inputs))
+
+
+class Lowering(Builder):
+    """A builder that also takes jaxprs, and functions that are written in JAX."""
+
+    def __init__(
+        self, platform: str, home_of: HomeOf = lambda _: Home.HOST, tile: float = 0
+    ) -> None:
+        super().__init__(tile)
+        self._platform, self._home_of = platform, home_of
         self._constants: dict[int, Value] = {}
-        self._layers: dict[Value, Sequence[Value]] = {}  # What an unrolled scan has stacked.
         self._remats = itertools.count(1)
-        self._op_of = functools.cache(_op_of)  # An unrolled scan meets its equations again.
-        self._contents_of = functools.cache(functools.partial(_contents_of, limits.platform))
+        self._op_of = functools.cache(_op_of)  # A jitted function's equations come again.
+        self._is_users = True
 
-    def inline(self, closed: Any, operands: Sequence[Operand]) -> list[Any]:
+    def sibling(self) -> "Lowering":
+        """For another graph."""
+        return Lowering(self._platform)
+
+    def call(self, function: Callable[..., Sequence[Any]], *operands: Value) -> list[Value]:
+        """The new nodes have the current stack, since no line of the user's is in `function`."""
+        types = (jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands)
+        outer, self._is_users = self._is_users, False
+        outputs = self.jaxpr(jax.make_jaxpr(function)(*types), operands)
+        self._is_users = outer
+        return outputs
+
+    def jaxpr(self, closed: Any, operands: Sequence[_Operand]) -> list[Any]:
         jaxpr, constants = jaxprs.opened(closed)
-        known: dict[Any, Operand] = dict(zip(jaxpr.invars, operands, strict=True))
+        known: dict[Any, _Operand] = dict(zip(jaxpr.invars, operands, strict=True))
         for var, constant in zip(jaxpr.constvars, constants, strict=True):
-            known[var] = self.constant(constant, var.aval)
+            known[var] = self._constant(constant, var.aval)
 
-        def read(atom: Any) -> Operand:
-            return self.constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
+        def read(atom: Any) -> _Operand:
+            return self._constant(atom.val, atom.aval) if isinstance(atom, Literal) else known[atom]
 
         outer = self.stack
         for eqn in jaxpr.eqns:
-            self.stack = supported.stacks_of(eqn, outer)
+            self.stack = supported.stacks_of(eqn, outer) if self._is_users else outer
             outputs = self._equation(eqn, list(map(read, eqn.invars)))
             known.update(zip(eqn.outvars, outputs, strict=True))
         self.stack = outer
         return list(map(read, jaxpr.outvars))
 
-    def constant(self, data: Any, aval: Any) -> Value:
+    def _constant(self, data: Any, aval: Any) -> Value:
         if not isinstance(data, jax.Array) and not (aval.shape and aval.dtype.itemsize):
             return Value(aval.shape, aval.dtype, Home.LITERAL, np.asarray(data, aval.dtype))
         if id(data) not in self._constants:  # A tied weight counts once.
             self._constants[id(data)] = Value(aval.shape, aval.dtype, self._home_of(data), data)
         return self._constants[id(data)]
 
-    def layer(self, value: Value, n: int, axis: int = 0) -> Value:
-        """`value[n]`."""
-        if axis == 0 and value in self._layers:
-            return self._layers[value][n]
-        row = self._slice(value, boxes.along(value.shape, axis, n, n + 1))
-        return self.reshape(row, value.shape[:axis] + value.shape[axis + 1 :])
-
-    def stacked_layers(self, values: Sequence[Value]) -> Value:
-        self._layers[result := self.stacked(values)] = values
-        return result
-
-    def _equation(self, eqn: Any, operands: list[Any]) -> Sequence[Operand]:
+    def _equation(self, eqn: Any, operands: list[Any]) -> Sequence[_Operand]:
         name = eqn.primitive.name
-        if name in _IDENTITIES:
+        if name in IDENTITIES:
             return operands
-        if name == "optimization_barrier":
-            return self._behind_barrier(operands, [True] * len(operands))
-        if (branch := jaxprs.platform_branch(eqn.params, self.limits.platform)) is not None:
-            return self.inline(branch, operands[1:])
-        if name in jaxprs.CALLS and not self._stays_a_call(eqn):
-            return self._call(eqn, operands)
-        if name in ("scan", "while", "cond") and self._is_too_large(eqn, operands):
-            return control.expand(self, eqn, operands)
-        if name == "new_ref":
-            return [Cell(operands[0])]
-        if name == "freeze":
-            return [operands[0].value]
-        if any(isinstance(operand, Cell) for operand in operands):
+        if (branch := jaxprs.platform_branch(eqn.params, self._platform)) is not None:
+            return self.jaxpr(branch, operands[1:])
+        if (called := jaxprs.called(eqn, operands)) is not None:
+            return self._call(eqn, *called)
+        match name:
+            case "optimization_barrier":
+                return self._behind_barrier(operands, True, ops.barrier())
+            case "scan":
+                return self._scan(eqn, operands)
+            case "while":
+                return self._while(eqn, operands)
+            # With no branch for this platform it stays as it is, and JAX will say so.
+            case "cond" if not eqn.params.get("branches_platforms"):
+                return self._cond(eqn, operands)
+            case "new_ref":
+                return [_Cell(operands[0])]
+            case "freeze":
+                return [operands[0].value]
+        if any(isinstance(operand, _Cell) for operand in operands):
             return self._without_refs(eqn, operands)
-        return self._rearranged(eqn, operands) or self.add(self._op_of(eqn), operands, types(eqn))
+        return self._rearranged(eqn, operands) or self.add(self._op_of(eqn), operands, _types(eqn))
 
-    def _stays_a_call(self, eqn: Any) -> bool:
-        """Within one program, XLA would merge an inlined recomputation with the first."""
-        if not (self.limits.is_whole and eqn.primitive.name == "remat2"):
-            return False
-        return self._contents_of(eqn).constant_bytes <= _MOST_COMPILED_IN
-
-    def _call(self, eqn: Any, operands: list[Operand]) -> list[Operand]:
+    def _call(self, eqn: Any, closed: Any, operands: list[_Operand]) -> list[_Operand]:
         outer = self.remat
         if eqn.params.get("differentiated"):
             self.remat = next(self._remats)
-            operands = self._behind_barrier(operands, self._shielded(eqn, operands))
-        outputs = self.inline(eqn.params[jaxprs.CALLS[eqn.primitive.name]], operands)
+            flags = eqn.params.get("prevent_cse", False)
+            operands = self._behind_barrier(operands, flags, ops.barrier(is_remats=True))
+        outputs = self.jaxpr(closed, operands)
         self.remat = outer
         return outputs
 
-    def _shielded(self, eqn: Any, operands: list[Operand]) -> list[bool]:
-        """The operands of a recomputation that `prevent_cse` puts behind a barrier.
-
-        Among steps, the plan's order keeps it apart from the first computation. A barrier is then
-        needed only where XLA could skip a rounding.
-        """
-        flags = eqn.params.get("prevent_cse", False)
+    def _behind_barrier(self, operands: list[_Operand], flags: Any, op: Op) -> list[_Operand]:
         flags = flags if isinstance(flags, tuple) else (flags,) * len(operands)
-        return [
-            flag and (self.limits.is_whole or is_narrow_float(control.value_of(operand).dtype))
-            for flag, operand in zip(flags, operands, strict=True)
-        ]
-
-    def _behind_barrier(self, operands: list[Operand], chosen: list[bool]) -> list[Operand]:
-        """In one program the barrier stays whole, since it also orders XLA's schedule.
-
-        Among steps each operand gets its own, which can be tiled. An argument needs none: XLA
-        cannot see into it anyway, and so a host array still streams.
-        """
-        values = {
-            n: x
-            for n, x in enumerate(operands)
-            if chosen[n] and isinstance(x, Value) and x.nbytes
-            if self.limits.is_whole or x.home in (Home.TEMPORARY, Home.LITERAL)
+        old = {
+            n: x for n, x in enumerate(operands) if flags[n] and isinstance(x, Value) and x.nbytes
         }
-        new = {n: Value(x.shape, x.dtype) for n, x in values.items()}
-        for group in [list(values)] if self.limits.is_whole else [[n] for n in values]:
-            self.add(ops.BARRIER, [values[n] for n in group], [new[n] for n in group])
+        new = {n: value.like() for n, value in old.items()}
+        self.add(op, old.values(), new.values())
         return [new.get(n, operand) for n, operand in enumerate(operands)]
 
-    def _is_too_large(self, eqn: Any, operands: list[Operand]) -> bool:
-        if eqn.params.get("branches_platforms"):  # None is for this platform, and JAX will say so.
-            return False
-        contents = self._contents_of(eqn)
-        values = list(map(control.value_of, operands))
-        placed = {value.nbytes for value in values if value.home is Home.DEVICE}
-        nbytes = sum(value.cost for value in values) + sum(each.nbytes for each in types(eqn))
-        has_large_value = contents.largest_bytes > max([self.limits.tile, *placed])
-        is_large = has_large_value or nbytes > 2 * self.limits.tile
-        return is_large or contents.constant_bytes > _MOST_COMPILED_IN
-
-    def _slice(self, value: Value, box: Box) -> Value:
-        return self.window(value, box, may_view=not self.limits.is_whole)
-
     def _rearranged(self, eqn: Any, operands: list[Value]) -> list[Value] | None:
-        """JAX's many ways to slice, join and reshape, in terms of one op for each."""
-        params, first = eqn.params, operands[0] if operands else None
-        if first is None or any(not value.nbytes for value in (*operands, *types(eqn))):
+        params, outputs = eqn.params, _types(eqn)
+        if not operands or eqn.effects or any(not x.dtype.itemsize for x in (*operands, *outputs)):
             return None
+        if not any(value.size for value in outputs):  # So that it needs no operand.
+            return list(map(self.zeros, outputs))
+        first, shape = operands[0], outputs[0].shape
         match eqn.primitive.name:
             case "slice" if set(params["strides"] or ()) <= {1}:
-                box = tuple(zip(params["start_indices"], params["limit_indices"], strict=True))
-                return [self._slice(first, box)]
+                box = zip(params["start_indices"], params["limit_indices"], strict=True)
+                return [self.window(first, tuple((int(a), int(b)) for a, b in box))]
             case "dynamic_slice":
-                fixed = ops.fixed_box(first.shape, params["slice_sizes"], operands[1:])
-                return None if fixed is None else [self._slice(first, fixed)]
+                fixed = ops.fixed_box(first.shape, shape, operands[1:])
+                return None if fixed is None else [self.window(first, fixed)]
             case "split":
                 stops = itertools.pairwise([0, *itertools.accumulate(map(int, params["sizes"]))])
                 found = [boxes.along(first.shape, params["axis"], *each) for each in stops]
-                return [self._slice(first, box) for box in found]
+                pairs = zip(found, outputs, strict=True)
+                return [self.window(first, box) if x.size else self.zeros(x) for box, x in pairs]
             case "unstack":
-                return [self.layer(first, n, params["axis"]) for n in range(len(eqn.outvars))]
+                found = [
+                    boxes.along(first.shape, params["axis"], n, n + 1) for n in range(len(outputs))
+                ]
+                return [self.reshape(self.window(first, box), shape) for box in found]
+            case "concatenate":
+                return [self.concatenate([x for x in operands if x.size], int(params["dimension"]))]
             case "stack":
-                return [self.stacked(operands, params["axis"])]
+                row = boxes.resized(shape, axis := int(params["axis"]), 1)
+                return [self.concatenate([self.reshape(x, row) for x in operands], axis)]
+            case "tile":
+                sizes = zip(params["reps"], first.shape, strict=True)
+                wide = tuple(map(int, itertools.chain(*sizes)))
+                spread = self.spread(first, wide, tuple(range(1, len(wide), 2)))
+                return [self.reshape(spread, shape)]
             case "squeeze":
-                return [self.reshape(first, eqn.outvars[0].aval.shape)]
+                return [self.reshape(first, shape)]
             case "reshape":
-                if params["dimensions"] is not None:  # Later passes know only plain reshapes.
+                if params["dimensions"] is not None:
                     first = self.transposed(first, tuple(map(int, params["dimensions"])))
-                return [self.reshape(first, eqn.outvars[0].aval.shape)]
+                return [self.reshape(first, shape)]
         return None
 
     def _without_refs(self, eqn: Any, operands: list[Any]) -> list[Value]:
         """The equation as a function from its Refs' old values to their new ones."""
         op = self._op_of(eqn)
-        refs = tuple(n for n, operand in enumerate(operands) if isinstance(operand, Cell))
+        refs = tuple(n for n, operand in enumerate(operands) if isinstance(operand, _Cell))
         written = () if op.name == "get" else refs
-        outputs = types(eqn)
+        outputs = _types(eqn)
         if op.name == "get" and not op.params["tree"].children():
             return [operands[0].value]
 
@@ -209,32 +193,115 @@ class Flattener(ops.Builder):
             given = [jax.new_ref(x) if n in refs else x for n, x in enumerate(arrays)]
             return [*op.apply(*given), *(jax.freeze(given[n]) for n in written)]
 
-        olds = list(map(control.value_of, operands))
-        news = [Value(olds[n].shape, olds[n].dtype) for n in written]
+        olds = [x.value if isinstance(x, _Cell) else x for x in operands]
+        news = [olds[n].like() for n in written]
         pure = Op(f"{op.name} of a Ref", apply, (op.key, refs), {}, has_effects=op.has_effects)
         self.add(pure, olds, [*outputs, *news])
         for n, new in zip(written, news, strict=True):
             operands[n].value = new
         return outputs
 
+    def _scan(self, eqn: Any, operands: list[Any]) -> list[Value]:
+        constants, count = jaxprs.scan_counts(eqn.params)
+        fixed, carry = operands[:constants], operands[constants : constants + count]
+        sliced, outputs = operands[constants + count :], _types(eqn)
+        if not (length := int(eqn.params["length"])):
+            return [*carry, *map(self.zeros, outputs[count:])]
 
-def types(eqn: Any) -> list[Value]:
+        def body(*inputs: Value) -> list[Value]:
+            rows = [self.reshape(row, row.shape[1:]) for row in inputs[count:]]
+            made = self.jaxpr(eqn.params["jaxpr"], [*fixed, *inputs[:count], *rows])
+            return [*made[:count], *(self.reshape(row, (1, *row.shape)) for row in made[count:])]
+
+        if length == 1:
+            return body(*carry, *sliced)
+        loop = Loop(
+            (),
+            length,
+            {n: n for n in range(count)},
+            dict.fromkeys(range(count, count + len(sliced)), Rows(0, 1)),
+            dict.fromkeys(range(count, len(outputs)), Rows(0, 1)),
+            eqn.params["reverse"],
+            unroll=eqn.params["unroll"],
+        )
+        return self._loop(loop, [body], [*carry, *sliced], outputs, fixed)
+
+    def _while(self, eqn: Any, operands: list[Any]) -> list[Value]:
+        tested = eqn.params["cond_nconsts"]
+        constants = tested + eqn.params["body_nconsts"]
+
+        def with_flag(carry: Sequence[Value]) -> list[Value]:
+            return [*self.jaxpr(eqn.params["cond_jaxpr"], [*operands[:tested], *carry]), *carry]
+
+        def body(active: Value, *old: Value) -> list[Value]:
+            new = self.jaxpr(eqn.params["body_jaxpr"], [*operands[tested:constants], *old])
+            for n, value in enumerate(old if active.shape else ()):
+                # Under vmap, the examples that have finished keep their values.
+                mask = self.spread(active, value.shape, tuple(range(len(active.shape))))
+                new[n] = self.one(ops.SELECT, [mask, new[n], value], value.shape, value.dtype)
+            return with_flag(new)
+
+        inputs = with_flag(operands[constants:])
+        loop = Loop((), None, {n: n for n in range(len(inputs))})
+        return self._loop(loop, [body], inputs, [x.like() for x in inputs], operands)[1:]
+
+    def _cond(self, eqn: Any, operands: list[Any]) -> list[Value]:
+        (number, *rest), branches = operands, eqn.params["branches"]
+        if number.home is Home.LITERAL:
+            return self.jaxpr(branches[int(number.constant)], rest)
+        bodies = [lambda _, each=each: self.jaxpr(each, rest) for each in branches]
+        return self._loop(Loop((), 1, picks=True), bodies, [number], _types(eqn), rest)
+
+    def _loop(
+        self,
+        loop: Loop,
+        bodies: Sequence[Callable[..., list[Value]]],
+        inputs: list[Value],
+        outputs: list[Value],
+        closed_over: Iterable[_Operand],
+    ) -> list[Value]:
+        """Adds the loop. What the bodies close over becomes whole inputs, and Refs are carried."""
+        cells = list(dict.fromkeys(each for each in closed_over if isinstance(each, _Cell)))
+        given = [*inputs, *(cell.value for cell in cells)]
+        graphs, outer = [], self.nodes
+        for body in bodies:
+            self.nodes = []
+            own = [
+                Value((1, *x.shape[1:]), x.dtype) if n in loop.slices else x.like()
+                for n, x in enumerate(given)
+            ]
+            for cell, value in zip(cells, own[len(inputs) :], strict=True):
+                cell.value = value
+            results = [*body(*own[: len(inputs)]), *(cell.value for cell in cells)]
+            graphs.append(self.graph(own, results))
+        self.nodes = outer
+        free = list(dict.fromkeys(value for graph in graphs for value in _free_values(graph)))
+        for n, graph in enumerate(graphs):
+            graph = dataclasses.replace(graph, inputs=[*graph.inputs, *free, trip_number()])
+            graphs[n] = graph.renamed({value: value.like() for value in free})
+        carries = {len(outputs) + n: len(inputs) + n for n in range(len(cells)) if not loop.picks}
+        for cell in cells:
+            cell.value = cell.value.like()
+        loop = dataclasses.replace(loop, bodies=tuple(graphs), carries={**loop.carries, **carries})
+        self.add(loop_op(loop), [*given, *free], [*outputs, *(cell.value for cell in cells)])
+        return outputs
+
+
+def trip_number(home: Home = Home.TEMPORARY) -> Value:
+    """The last input of a body."""
+    return Value((), np.dtype(np.int32), home)
+
+
+def _free_values(graph: Graph) -> list[Value]:
+    own = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
+    read = [*(value for node in graph.nodes for value in node.inputs), *graph.result_values()]
+    return [value for value in read if value not in own and value.home is not Home.LITERAL]
+
+
+def _types(eqn: Any) -> list[Value]:
     return [Value(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
 
 
 def _op_of(eqn: Any) -> Op:
     has_effects = bool(eqn.effects) and eqn.primitive.name not in ("get", "swap", "addupdate")
     return ops.primitive_op(eqn.primitive, eqn.params, eqn.ctx, has_effects)
-
-
-def _contents_of(platform: str, eqn: Any) -> _Contents:
-    constant_bytes = largest_bytes = 0
-    for closed in jaxprs.inner(eqn.params, platform):
-        jaxpr, constants = jaxprs.opened(closed)
-        constant_bytes += sum(getattr(constant, "nbytes", 0) for constant in constants)
-        for each in jaxpr.eqns:
-            inside = _contents_of(platform, each)
-            sizes = [math.prod(var.aval.shape) * var.aval.dtype.itemsize for var in each.outvars]
-            constant_bytes += inside.constant_bytes
-            largest_bytes = max(largest_bytes, inside.largest_bytes, *sizes)
-    return _Contents(constant_bytes, largest_bytes)

@@ -1,4 +1,4 @@
-"""Pass 6: decides when each value is on the device, and so which copies surround each step.
+"""Decides when each value is on the device, and so which copies surround each step.
 
 A step's own values are there while it runs. The rest of the room is handed out in order of what
 it saves: values that are needed again at once, copies queued ahead, steps queued before the last
@@ -15,9 +15,8 @@ import numpy as np
 from jplace._base.sizes import KIB
 from jplace._offload.ir import boxes
 from jplace._offload.ir.boxes import Box
-from jplace._offload.ir.graph import Home, Runs, Value, cost_of
+from jplace._offload.ir.graph import Home, Runs, Value, device_bytes_of
 from jplace._offload.ir.program import Program, Step, Write
-from jplace._offload.passes.control import ControlKind, control_of
 
 _SHORT_GAP = 2  # Steps.
 _SMALL = 64 * KIB  # Below this, a copy costs its latency and not its bytes.
@@ -45,8 +44,8 @@ class _Timeline:
                 if value.home is not Home.DEVICE:
                     self.stays[value].append(_Stay(n, n, n, n))
 
-    def cost(self, value: Value) -> int:
-        return self._allocator.padded(value.cost)
+    def padded(self, value: Value) -> int:
+        return self._allocator.padded(value.device_bytes)
 
     def claim(self, nbytes: int, *spans: tuple[int, int]) -> bool:
         """Takes the bytes for all of these ranges of steps, or for none."""
@@ -70,7 +69,7 @@ class _Timeline:
         bridged = {
             late
             for value, early, late in gaps
-            if self.claim(self.cost(value), (early.last + 1, late.first))
+            if self.claim(self.padded(value), (early.last + 1, late.first))
         }
         for stays in self.stays.values():
             merged = stays[:1]
@@ -98,7 +97,7 @@ def place(program: Program, room: int, resident_room: int, *, has_bus: bool) -> 
     branches = _make_room_for_bodies(timeline, steps)
     timeline.bridge(len(steps))
     program.residents = _choose_residents(timeline, resident_room)
-    _place_branches(timeline, branches, resident_room - cost_of(program.residents))
+    _place_branches(timeline, branches, resident_room - device_bytes_of(program.residents))
     _load_ahead(timeline, steps)
     timeline.bridge(0)
     _assign_copies(timeline, program)
@@ -119,8 +118,8 @@ def _load_ahead(timeline: _Timeline, steps: list[Step]) -> None:
         earlier = stay.first - 1
         if (
             earlier > timeline.made_at.get(value.root, -1)
-            and steps[earlier].runs is not Runs.AS_CONTROL
-            and timeline.claim(timeline.cost(value), (earlier, stay.first))
+            and steps[earlier].runs is not Runs.BY_TRIPS
+            and timeline.claim(timeline.padded(value), (earlier, stay.first))
         ):
             stay.first = earlier
 
@@ -133,7 +132,7 @@ def _overlap_steps(timeline: _Timeline, steps: list[Step]) -> None:
             ending[stay.last].append((value, stay))
     for n, (before, step) in enumerate(itertools.pairwise(steps)):
         if before.runs is step.runs is Runs.ON_DEVICE:
-            nbytes = before.temporary_bytes + sum(timeline.cost(value) for value, _ in ending[n])
+            nbytes = before.temporary_bytes + sum(timeline.padded(value) for value, _ in ending[n])
             step.overlaps = timeline.claim(nbytes, (n + 1, n + 2))
             for _, stay in ending[n] if step.overlaps else ():
                 stay.last += 1
@@ -143,17 +142,46 @@ def _make_room_for_bodies(timeline: _Timeline, steps: list[Step]) -> list[tuple[
     """A loop takes what it can use. Returns the branches, with the bytes set aside for each."""
     branches = []
     for n, step in enumerate(steps):
-        if step.runs is not Runs.AS_CONTROL:
+        if step.runs is not Runs.BY_TRIPS:
             continue
         least = step.temporary_bytes
         most = least + timeline.room - int(timeline.used[n])
-        if control_of(step.nodes[0]).kind is ControlKind.COND:
+        if step.nodes[0].loop.picks:
             branches.append((n, step, taken := min(most, 3 * least)))
         else:
-            place(step.bodies[0], most, most, has_bus=timeline.has_bus)
-            taken = step.bodies[0].peak_bytes
+            taken = _place_loop(step, most, timeline.has_bus)
         timeline.used[n] += taken - least
     return branches
+
+
+def _place_loop(step: Step, room: int, has_bus: bool) -> int:
+    """Where there is room, a trip runs beside the last one's end and the next one's slices."""
+    loop = step.nodes[0].loop
+
+    def beside(body: Program, ending_bytes: int) -> int:
+        slices = {body.graph.inputs[n] for n in loop.slices}
+        first = body.steps[0]
+        ahead = [
+            value.device_bytes for value in first.loads or first.inputs if value.root in slices
+        ]
+        return first.allocator.total(ahead) + ending_bytes
+
+    def can_overlap(body: Program) -> bool:
+        end, results = body.steps[-1], body.graph.results
+        return not (end.loads or end.writes) and all(results[n].on_device for n in loop.carries)
+
+    streams = bool(loop.slices or loop.stacks) and not step.has_effects
+    wanted = max(beside(body, body.least_bytes) for body in step.bodies) if streams else 0
+    own = room - wanted if room - wanted >= step.temporary_bytes else room
+    for body in step.bodies:
+        place(body, own, own, has_bus=has_bus)
+    taken = max(body.peak_bytes for body in step.bodies)
+    if streams and all(map(can_overlap, step.bodies)):
+        endings = (x.steps[-2:][0].used_bytes - device_bytes_of(x.residents) for x in step.bodies)
+        extra = max(map(beside, step.bodies, endings))
+        step.is_pipelined = taken + extra <= room
+        taken += extra * step.is_pipelined
+    return taken
 
 
 def _place_branches(timeline: _Timeline, branches: list[tuple[int, Step, int]], left: int) -> None:
@@ -162,7 +190,7 @@ def _place_branches(timeline: _Timeline, branches: list[tuple[int, Step, int]], 
         for body in sorted(step.bodies, key=lambda body: -len(body.steps)):
             spare = min(left, timeline.room - int(timeline.used.max()))
             place(body, set_aside + spare, spare, has_bus=timeline.has_bus)
-            resident = cost_of(all_residents(body))
+            resident = device_bytes_of(all_residents(body))
             # Its other values may have used the spare room too, but only while it runs.
             extra = max(0, body.peak_bytes - resident - set_aside)
             timeline.used += resident
@@ -174,7 +202,7 @@ def all_residents(program: Program) -> Iterator[Value]:
     """What stays on the device after a run: the program's own residents, and its branches'."""
     yield from program.residents
     for step in program.steps:
-        if step.runs is Runs.AS_CONTROL and control_of(step.nodes[0]).kind is ControlKind.COND:
+        if step.runs is Runs.BY_TRIPS and step.nodes[0].loop.picks:
             for body in step.bodies:
                 yield from all_residents(body)
 
@@ -184,7 +212,7 @@ def _choose_residents(timeline: _Timeline, left: int) -> list[Value]:
         """Spread over the program, so that the bus always has a copy to work on."""
         n, value = numbered
         loads = len(timeline.stays[value])
-        return value.cost > _SMALL, -loads, -value.cost, n * _GOLDEN_RATIO % 1
+        return value.device_bytes > _SMALL, -loads, -value.device_bytes, n * _GOLDEN_RATIO % 1
 
     residents = []
     candidates = [value for value in timeline.stays if value.home is Home.STABLE]
@@ -192,12 +220,16 @@ def _choose_residents(timeline: _Timeline, left: int) -> list[Value]:
         stays = timeline.stays[value]
         starts = [0, *(stay.last + 1 for stay in stays)]
         stops = [*(stay.first for stay in stays), len(timeline.used)]
-        if value.cost <= left and timeline.claim(value.cost, *zip(starts, stops, strict=True)):
-            left -= value.cost
+        if value.device_bytes <= left and timeline.claim(
+            value.device_bytes, *zip(starts, stops, strict=True)
+        ):
+            left -= value.device_bytes
             residents.append(value)
             # All are loaded first, and so side by side, where the allocator does not pad them.
             for stay in stays:
-                timeline.used[stay.first : stay.last + 1] -= timeline.cost(value) - value.cost
+                timeline.used[stay.first : stay.last + 1] -= (
+                    timeline.padded(value) - value.device_bytes
+                )
             stays[:] = [_Stay(0, len(timeline.used), 0, len(timeline.used))]
     return residents
 
@@ -227,10 +259,9 @@ def _assign_writes(timeline: _Timeline, program: Program) -> None:
     # These may come back as they are, in another result.
     passed_on = {value.root for value in program.graph.result_values()}
     for step in steps:
-        if step.runs is Runs.AS_CONTROL:
-            control = control_of(step.nodes[0])
-            start = control.first + control.constants
-            passed_on.update(x.root for x in step.nodes[0].inputs[start : start + control.carried])
+        if step.runs is Runs.BY_TRIPS:
+            (node,) = step.nodes
+            passed_on.update(node.inputs[n].root for n in node.loop.carries.values())
     for number, result in enumerate(results):
         if result.on_device or result.parts[0][1] is result.donor:
             continue
@@ -244,7 +275,31 @@ def _assign_writes(timeline: _Timeline, program: Program) -> None:
                 when = max([made, *(n for region, n in later if boxes.meet(region, box))])
             if when > made and not value.is_on_host and value not in steps[made].spills:
                 steps[made].spills.append(value)
-            steps[when].writes.append(Write(value, number, box))
+            if when == made and not result.pieces and _stacks_safely(steps[made], value, donor):
+                steps[made].destinations[value] = number
+            else:
+                steps[when].writes.append(Write(value, number, box))
+
+
+def _stacks_safely(step: Step, value: Value, donor: Value | None) -> bool:
+    """Whether a loop can stack straight into its result, which may be the donor's buffer."""
+    if step.runs is not Runs.BY_TRIPS or value not in step.outputs or value in step.destinations:
+        return False
+    (node,) = step.nodes
+    if (rows := node.loop.stacks.get(node.outputs.index(value))) is None:
+        return False
+    # A trip's other steps may read its slice after the first has written.
+    return all(
+        operand is donor
+        and node.loop.slices.get(n) == rows
+        and all(
+            len(x.steps) == 2
+            and x.graph.inputs[n].shape == x.graph.results[node.outputs.index(value)].value.shape
+            for x in step.bodies
+        )
+        for n, operand in enumerate(node.inputs)
+        if operand.root is donor
+    )
 
 
 def _assign_forgets(program: Program) -> None:

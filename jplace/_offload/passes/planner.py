@@ -1,55 +1,32 @@
-"""Runs the passes that make a program from a trace, and says what budget would do if none can.
+"""Runs the passes that make a program from a trace. docs/development/architecture.md lists them."""
 
-| Pass | File | Gives |
-|---|---|---|
-| 1 | front/trace.py | a jaxpr |
-| 2 | lower.py, control.py, in_place.py | a graph of nodes, with no calls and no large loops |
-| 3 | tile.py | a graph with no large value |
-| 4 | reorder.py | groups of nodes, in the order in which they run |
-| 5 | cut.py, compiler.py, tuner.py | steps, compiled |
-| 6 | placement.py | the copies around each step |
-| 7 | runtime/interpreter.py | the results |
-"""
-
+import collections
 import contextlib
+import dataclasses
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 from jplace._backend import devices
 from jplace._backend.jax import jaxprs
-from jplace._base.errors import OutOfMemoryError
-from jplace._base.sizes import GIB, KIB, MIB, format_bytes
-from jplace._memory import origins
 from jplace._offload.front import supported
 from jplace._offload.front.trace import Trace
 from jplace._offload.ir.allocator import EXACT, XLA_POOL, Allocator
-from jplace._offload.ir.graph import (
-    Graph,
-    Home,
-    Limits,
-    Result,
-    Runs,
-    TooSmallError,
-    Value,
-    cost_of,
-)
+from jplace._offload.ir.graph import Graph, Home, Result, Runs, Value
+from jplace._offload.ir.limits import Limits, TooSmallError
 from jplace._offload.ir.program import Program, Step
-from jplace._offload.passes import control, results
+from jplace._offload.passes import footprint, refusal, results
 from jplace._offload.passes.compiler import Compiler
-from jplace._offload.passes.control import ControlKind
-from jplace._offload.passes.cut import cut
-from jplace._offload.passes.in_place import update_in_place
-from jplace._offload.passes.lower import Flattener, HomeOf, flatten
+from jplace._offload.passes.lower import HomeOf, lower
 from jplace._offload.passes.placement import place
-from jplace._offload.passes.reorder import reorder
-from jplace._offload.passes.tile import tile
+from jplace._offload.passes.schedule import schedule
+from jplace._offload.passes.trim import trim
 from jplace._offload.passes.tuner import Tuner
 from jplace._offload.progress import Progress
 from jplace._place.place import Place
 
 _TILES_IN_THE_BUDGET = 10
-_MOST_SUGGESTIONS = 40
+_MOST_SHRINKINGS = 2
 
 
 class Placement(NamedTuple):
@@ -81,6 +58,8 @@ class Planner:
         self._allocator = XLA_POOL if self._has_bus else EXACT
         self._platform = jaxprs.platform_of(on.device)
         self._tuner = Tuner(on, evict) if self._has_bus else None
+        self._graphs: dict[Placement, Graph] = {}
+        self._compiled: set[object] = set()  # Kept for the next attempt.
 
     def plan(
         self, trace: Trace, placement: Placement, budget: int, name: str, spare: float = math.inf
@@ -99,34 +78,8 @@ class Planner:
         try:
             return self._with_workspace(trace, placement, budget, spare)
         except TooSmallError as error:
-            node, needed = error.node, error.needed
-        if node is None:
-            cause = "its results need more than that"
-        else:
-            types = ", ".join(map(repr, (x for x in node.inputs if x.shape)))
-            operands = f" of {types}" if types else ""
-            where = origins.label(*node.stack) or "one operation"
-            cause = (
-                f"{where} ({node.op.name}{operands}, giving "
-                f"{', '.join(map(repr, node.outputs))}) cannot be cut into pieces that small"
-            )
-        enough = self._enough(trace, placement, max(needed, budget + 1))
-        way_out = f"A budget of {enough!r} would do. Or make" if enough else "Make"
-        raise OutOfMemoryError(
-            f"{name} does not fit a budget of {format_bytes(budget)}: {cause}. {way_out} those "
-            "arrays smaller."
-        )
-
-    def _enough(self, trace: Trace, placement: Placement, needed: int) -> str | None:
-        for _ in range(_MOST_SUGGESTIONS):
-            budget, text = _as_typed(math.ceil(needed / (1 - self._allocator.reserved_share) * 1.1))
-            try:
-                self._within(trace, placement, budget)
-            except TooSmallError as error:
-                needed = max(error.needed, budget * 5 // 4)
-            else:
-                return text
-        return None
+            failure = TooSmallError(error.node, error.needed)  # With no frames, and so no programs.
+        raise refusal.explained(failure, name, budget, lambda x: self._within(trace, placement, x))
 
     def in_tiles(self, trace: Trace, placement: Placement, budget: int) -> Program | None:
         """A plan that does not count on XLA's fusing a large value away, if there is one."""
@@ -157,116 +110,81 @@ class Planner:
         may_be_whole: bool = True,
     ) -> Program:
         placement = placement.ignoring(results.replaced_by_small(trace.outputs, budget))
-        failure = None
         # The caller most often still holds the last call's small results, such as a step's biases.
         room = int((budget - ceded) * (1 - self._allocator.reserved_share))
         room = max(1, room - results.small_bytes(trace.outputs, budget))
+        graph, failures = self._lowered(trace, placement), []
         for limits in _attempts(room, self._allocator, self._platform):
-            if limits.is_whole and not may_be_whole:
+            if limits.is_whole and not (may_be_whole and footprint.may_fit_whole(graph, room)):
                 continue
             try:
-                program = self._attempt(trace, placement, limits, budget)
+                program = self._attempt(
+                    _with_results(graph, trace, placement, budget, limits), limits
+                )
             except TooSmallError as error:
-                if not limits.is_whole and (failure is None or error.needed < failure.needed):
-                    failure = error
+                failures += [] if limits.is_whole else [TooSmallError(error.node, error.needed)]
             else:
                 place(program, limits.room, limits.room, has_bus=self._has_bus)
                 return program
-        assert failure is not None
-        raise failure
+        # Only where the host launches each trip is the blame on one operation, and not on a loop.
+        culprit = min(failures, key=lambda x: (bool(x.node and x.node.op.loop), x.needed))
+        raise TooSmallError(culprit.node, culprit.needed + budget - ceded - room)
 
-    def _attempt(self, trace: Trace, placement: Placement, limits: Limits, budget: int) -> Program:
-        inputs: list[Value] = []
-        given = zip(trace.jaxpr.in_avals, placement.homes, placement.firsts, strict=True)
-        for aval, home, first in given:
-            inputs.append(
-                inputs[first] if first < len(inputs) else Value(aval.shape, aval.dtype, home)
-            )
+    def _lowered(self, trace: Trace, placement: Placement) -> Graph:
+        if placement not in self._graphs:
+            inputs: list[Value] = []
+            given = zip(trace.jaxpr.in_avals, placement.homes, placement.firsts, strict=True)
+            for aval, home, first in given:
+                is_tied = first < len(inputs)
+                inputs.append(inputs[first] if is_tied else Value(aval.shape, aval.dtype, home))
+            graph = lower(trace.jaxpr, inputs, self._platform, self._home_of)
+            outputs = [graph.results[output.variable] for output in trace.outputs]
+            self._graphs[placement] = trim(dataclasses.replace(graph, results=outputs))
+        return self._graphs[placement]
 
-        def body(to: Flattener, inputs: list[Value]) -> list[Value]:
-            outputs = to.inline(trace.jaxpr, inputs)
-            return [outputs[output.variable] for output in trace.outputs]
+    def _attempt(self, graph: Graph, limits: Limits) -> Program:
+        """A loop whose temporaries XLA finds too large gets a smaller block. The rest stays."""
 
-        graph = flatten(body, inputs, limits, self._home_of)
-        small, replacing = results.small_outputs(trace.outputs, budget), []
-        for n, (result, output) in enumerate(zip(graph.results, trace.outputs, strict=True)):
-            result.on_device = n in small
-            if (old := output.replaces) is not None:
-                result.donor = inputs[old] if old in placement.donors else None
-                if limits.is_whole or inputs[old].home is Home.DEVICE:
-                    replacing.append(result)
-        if limits.is_whole:
-            _require_inputs_to_fit(graph, limits)
-        return self._program(graph, limits, replacing)
+        def compile_all(segments: list[Step], room: int) -> None:
+            self._compiler.compile(segments, self._progress, room, self._tuner)
+            self._compiled.update(step.executable for step in segments)
 
-    def _program(self, graph: Graph, limits: Limits, replacing: Sequence[Result] = ()) -> Program:
-        graph = update_in_place(graph, limits)
-        results.keep_replacements(graph, limits, replacing)
-        control.assign_homes(graph, limits)
-        graph = tile(graph, limits)
-
-        def prepare(steps: list[Step]) -> None:
-            for step in steps:  # First: if a body cannot fit, the rest need not be compiled.
-                if step.runs is Runs.AS_CONTROL:
-                    self._plan_bodies(step, graph, limits)
-            segments = [step for step in steps if step.runs is Runs.ON_DEVICE]
-            self._compiler.compile(segments, self._progress, limits.room, self._tuner)
-
-        groups = [graph.nodes] if limits.is_whole else reorder(graph)
-        return Program(graph, cut(graph, groups, limits, prepare))
-
-    def _plan_bodies(self, step: Step, graph: Graph, limits: Limits) -> None:
-        (node,) = step.nodes
-        flow, homes = control.control_of(node), control.input_homes(node, graph, limits)
-        donations = control.donations(node, graph)
-        operands = list(zip(node.inputs, homes, strict=True))
-        step.inputs = list(dict.fromkeys(x for x, home in operands if home is Home.DEVICE))
-        step.host_inputs = [x for x, home in operands if home in (Home.HOST, Home.STABLE)]
-        step.donated = {node.outputs[n]: node.inputs[at] for n, at in donations.items()}
-        room = limits.room - step.nbytes
-        inner = limits._replace(room=room, kept=min(limits.kept, room / 2))
-        sliced = flow.first + flow.constants + flow.carried
-        for body in flow.bodies:
-            inputs = [
-                x if home is Home.LITERAL else Value(x.shape[n >= sliced :], x.dtype, home)
-                for n, (x, home) in enumerate(operands)
-            ]
-            inside = flatten(body, inputs[flow.first :], inner, self._home_of)
-            for n, (result, output) in enumerate(zip(inside.results, node.outputs, strict=False)):
-                if n in donations:
-                    result.donor = inputs[donations[n]]
-                elif flow.kind is ControlKind.COND:
-                    result.on_device = not output.is_on_host
+        tries: collections.Counter[Hashable] = collections.Counter()
+        while True:
             try:
-                step.bodies.append(self._program(inside, inner))
+                return schedule(graph, limits, compile_all)
             except TooSmallError as error:
-                raise TooSmallError(error.node or node, error.needed + step.nbytes) from None
-        step.temporary_bytes = max(body.least_bytes for body in step.bodies)
+                node = error.node
+                if limits.is_whole or not (
+                    node and node.op.loop and node.op.runs is Runs.ON_DEVICE
+                ):
+                    raise
+                tries[node.stack] += 1
+                if tries[node.stack] > _MOST_SHRINKINGS:
+                    raise
+                share = limits.shares.get(node.stack, 1) * limits.room / error.needed / 2
+                limits = limits._replace(shares={**limits.shares, node.stack: share})
+
+
+def _with_results(
+    graph: Graph, trace: Trace, placement: Placement, budget: int, limits: Limits
+) -> Graph:
+    small, found = results.small_outputs(trace.outputs, budget), []
+    for n, (result, output) in enumerate(zip(graph.results, trace.outputs, strict=True)):
+        old = None if output.replaces is None else graph.inputs[output.replaces]
+        donor = old if output.replaces in placement.donors else None
+        prefers_device = old is not None and (limits.is_whole or old.home is Home.DEVICE)
+        found.append(Result(result.value, n in small, donor, prefers_device))
+    return dataclasses.replace(graph, results=found)
 
 
 def _attempts(room: int, allocator: Allocator, platform: str) -> Iterator[Limits]:
-    """As one program; in tiles; and in smaller ones, which are slower."""
+    """As one program; in loops; with smaller tiles; and with a launch for each step of a trip."""
     tile = room / _TILES_IN_THE_BUDGET
-    tiled = Limits(room, tile, room * 0.6, allocator=allocator, platform=platform)
-    together = allocator._replace(is_together=True)
-    yield tiled._replace(tile=math.inf, kept=math.inf, allocator=together)
-    yield tiled
-    yield tiled._replace(tile=tile / 3, kept=room / 4, tiles_placed=True)
-
-
-def _require_inputs_to_fit(graph: Graph, limits: Limits) -> None:
-    """Spares the other passes a whole program that is plainly too large."""
-    read = {x for node in graph.nodes for x in node.inputs if x.home is not Home.TEMPORARY}
-    if (needed := cost_of(read)) > limits.room:
-        raise TooSmallError(None, needed)
-
-
-def _as_typed(nbytes: int) -> tuple[int, str]:
-    """Rounded up to a size that a user can type."""
-    unit, name = next(
-        pair
-        for pair in ((GIB, "GiB"), (MIB, "MiB"), (KIB, "KiB"))
-        if nbytes >= 8 * pair[0] or pair[0] == KIB
+    tiled = Limits(room, tile, room * 0.6, allocator, platform)
+    yield tiled._replace(
+        tile=math.inf, kept=math.inf, allocator=allocator._replace(is_together=True)
     )
-    count = -(-nbytes // unit)
-    return count * unit, f"{count}{name}"
+    yield tiled
+    yield (smaller := tiled._replace(tile=tile / 3, kept=room / 4, tiles_placed=True))
+    yield smaller._replace(kept=room / 16, compiles_loops=False)

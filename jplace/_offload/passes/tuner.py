@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 from jplace._backend import tuning
-from jplace._backend.jax import jaxprs
 from jplace._backend.jax.executables import Executable
 from jplace._backend.tuning import CUBLAS_WORKSPACE, REDZONES
 from jplace._base.sizes import MIB
@@ -31,15 +30,14 @@ class Tuner:
 
     def __init__(self, place: Place, evict: Callable[[int], bool]) -> None:
         self._place, self._evict = place, evict
-        self._platform = jaxprs.platform_of(place.device)
         self.is_on = True
 
     def is_safe(self, step: Step, room: int) -> bool:
         """Whether the step plainly fits the plan's room, and its tuning the device's."""
-        inside = step.allocator.padded(footprint.intermediate_bytes(step, self._platform))
+        inside = step.allocator.padded(footprint.intermediate_bytes(step))
         if not self.is_on or step.nbytes + inside > room:
             return False
-        found = footprint.operations(step, self._platform)
+        found = footprint.operations(step.nodes)
         sizes = ([_MARGIN * n + REDZONES for n in (*x.operands, *x.results)] for x in found)
         return self._holds([CUBLAS_WORKSPACE + REDZONES, *max(sizes, key=sum, default=[])])
 

@@ -1,1 +1,1 @@
-"""How each op is cut into tiles."""
+"""What the passes know of each op. table.py has a row for each."""

@@ -1,223 +1,222 @@
-"""Gathers and scatters of large arrays: their tiling rules, and a gather on the host."""
+"""The indices of slices, updates, gathers and scatters. Their tiles only select, so bits stay."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from numpy.lib.stride_tricks import sliding_window_view
 
-from jplace._offload.ir import ops
-from jplace._offload.ir.boxes import Range, Shape
-from jplace._offload.ir.graph import Node, Op, Value
-from jplace._offload.rules.dimensions import Dimension, Rule
+from jplace._offload.ir import boxes, ops
+from jplace._offload.ir.graph import Home, Node
+from jplace._offload.rules.index import (
+    Index,
+    Span,
+    Tile,
+    in_jax,
+    nearest_rows,
+    select_rows,
+    with_params,
+)
 
 _Mode = lax.GatherScatterMode
 
 
-def op_for(name: str, params: dict[str, Any]) -> Op:
-    numbers, mode = params["dimension_numbers"], params["mode"]
-    if name == "gather":
-        return ops.function_op(name, _gather, numbers, params["slice_sizes"], mode, None, **params)
-    return ops.function_op(name, _scatter, numbers, mode, **params)
+def signed(indices: Any) -> Any:
+    """Wide enough for an axis that is longer than the indices' own type can count."""
+    if indices.dtype.kind == "u" and indices.dtype.itemsize >= 4:
+        wide = np.dtype(f"i{indices.dtype.itemsize}")
+        return jnp.minimum(indices, np.iinfo(wide).max).astype(wide)
+    return indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
 
 
-def _gather(numbers: Any, sizes: Shape, mode: Any, fill: Any, operand: Any, indices: Any) -> Any:
-    return lax.gather(operand, indices, numbers, sizes, mode=mode, fill_value=fill)
+def _corner(tile: Tile, sizes: Sequence[int]) -> list[Any]:
+    """Where a dynamic slice or update begins. XLA clamps it."""
+    axes = zip(tile.inputs[-len(sizes) :], tile.node.inputs[0].shape, sizes, strict=True)
+    return [jnp.clip(signed(x), 0, n - size).astype(tile.start.dtype) for x, n, size in axes]
 
 
-def _scatter(numbers: Any, mode: Any, operand: Any, indices: Any, updates: Any) -> Any:
-    return lax.scatter(operand, indices, updates, numbers, mode=mode)
+def _slice(array: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
+    return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
 
 
-def rule_for(node: Node) -> Rule | None:
-    if node.op.name == "gather":
-        return _gather_rule(node)
-    return _scatter_rule(node) if node.op.name in ops.SCATTERS else None
+def _update(array: Any, part: Any, starts: Sequence[Any]) -> Any:
+    return lax.dynamic_update_slice(array, part, starts, allow_negative_indices=False)
 
 
-def _gather_rule(node: Node) -> Rule:
+def _overlaid(below: Any, above: Any, axis: int, first: Any) -> Any:
+    """`below`, with the rows of `above` from `first` on wherever it has them."""
+    rows = lax.iota(first.dtype, below.shape[axis]) + first
+    taken = nearest_rows(above, axis, first, below.shape[axis])
+    return select_rows((rows >= 0) & (rows < above.shape[axis]), axis, taken, below)
+
+
+def dynamic_slice(node: Node) -> list[Index]:
+    operand, (output,), box = node.inputs[0], node.outputs, ops.window_box(node)
+
+    def from_tile(axis: int, tile: Tile) -> list[Any]:
+        if box is not None:
+            own = (*box[:axis], (0, tile.length), *box[axis + 1 :])
+            return [tile.to.window(tile.inputs[0], own)]
+        # A start along this axis is clamped to zero.
+        return tile.to.add(ops.window(tile.shape()), tile.inputs, tile.outputs())
+
+    def from_whole(axis: int, tile: Tile) -> list[Any]:
+        corner = _corner(tile, output.shape)
+        corner[axis] += tile.start
+        return [_slice(tile.inputs[0], corner, tile.shape())]
+
+    def searching(axis: int, tile: Tile) -> list[Any]:
+        corner = _corner(tile, output.shape)
+        rows = _slice(tile.inputs[0], corner, boxes.resized(output.shape, axis, tile.length))
+        return [_overlaid(tile.state[0], rows, axis, corner[axis] - tile.start)]
+
+    found = []
+    for axis, size in enumerate(output.shape):
+        span = {0: Span(axis)}
+        offset = Index(size, {}, span, in_jax(from_whole, axis), is_bounded=True)
+        if operand.home is Home.DEVICE:  # It costs nothing whole, and a tile of it may be large.
+            found.append(offset)
+        if box is not None or size == operand.shape[axis]:
+            start = 0 if box is None else box[axis][0]
+            rows = {0: Span(axis, 1, start, start)}
+            found.append(Index(size, rows, span, lambda x, axis=axis: from_tile(axis, x)))  # type: ignore[misc]
+        elif operand.home is not Home.DEVICE:
+            tile = in_jax(searching, axis)
+            found += [offset, Index(operand.shape[axis], span, {}, tile, state=[output.like()])]
+    return found
+
+
+def dynamic_update(node: Node) -> list[Index]:
+    operand, part = node.inputs[:2]
+
+    def by_parts(axis: int, tile: Tile) -> list[Any]:
+        corner = _corner(tile, part.shape)
+        corner[axis] += tile.start
+        return [_update(tile.inputs[0], tile.inputs[1], corner)]
+
+    def overlaid(axis: int, tile: Tile) -> list[Any]:
+        corner, (array, above) = _corner(tile, part.shape), tile.inputs[:2]
+        below = _slice(array, corner, boxes.resized(part.shape, axis, tile.length))
+        return [_update(array, _overlaid(below, above, axis, tile.start - corner[axis]), corner)]
+
+    found = []
+    for axis, size in enumerate(operand.shape):
+        span, is_full = Span(axis), part.shape[axis] == size
+        if operand.home is Home.DEVICE or not is_full:
+            found.append(Index(part.shape[axis], {1: span}, {}, in_jax(by_parts, axis), {0: 0}))
+        if operand.home is not Home.DEVICE:
+            tile = None if is_full else in_jax(overlaid, axis)
+            found.append(Index(size, {0: span, 1: span} if is_full else {0: span}, {0: span}, tile))
+    return found
+
+
+def gather(node: Node) -> list[Index]:
     (operand, indices), (output,) = node.inputs, node.outputs
     numbers, sizes = node.op.params["dimension_numbers"], node.op.params["slice_sizes"]
-    indexed = numbers.start_index_map
     batch = [axis for axis in range(len(output.shape)) if axis not in numbers.offset_dims]
     paired = dict(
         zip(numbers.start_indices_batching_dims, numbers.operand_batching_dims, strict=True)
     )
-    found = [
-        Dimension(indices.shape[n], {1: n} | ({0: paired[n]} if n in paired else {}), axis)
-        for n, axis in enumerate(batch)
-    ]
+    found = []
+    for n, axis in enumerate(batch):
+        spans = {1: Span(n)} | ({0: Span(paired[n])} if n in paired else {})
+        found.append(Index(indices.shape[n], spans, {0: Span(axis)}, _unsorted()))
     gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     windows = [axis for axis in range(len(sizes)) if axis not in gone]
-    full = {
-        axis: out
-        for axis, out in zip(windows, numbers.offset_dims, strict=True)
-        if sizes[axis] == operand.shape[axis] and axis not in indexed
-    }
-    found += [Dimension(sizes[axis], {0: axis}, out) for axis, out in full.items()]
-    searched = tuple(axis for axis in indexed if sizes[axis] == 1)
-    found += [Dimension(operand.shape[axis], {0: axis}, None) for axis in searched]
-
-    def tile(ranges: Sequence[Range], shape: Shape) -> tuple[Op, Sequence[Value]]:
-        own = tuple(shape[full[axis]] if axis in full else n for axis, n in enumerate(sizes))
-        lengths = tuple(operand.shape[axis] for axis in searched)
-        static = numbers, own, node.op.params["mode"], node.op.params["fill_value"]
-        op = ops.function_op("gather", _gather_from_tile, static, searched, lengths, tuple(batch))
-        op = op._replace(key=(op.key, node.op.key))  # That tells a fill of -0.0 from one of 0.0.
-        return op, ops.starts_of(tuple(ranges[len(ranges) - len(searched) :]))
-
-    return Rule(found, tile, _merged)
+    for axis, new in zip(windows, numbers.offset_dims, strict=True):
+        if axis not in numbers.start_index_map:
+            tile = with_params(lambda x, n=axis: {"slice_sizes": boxes.resized(sizes, n, x.length)})  # type: ignore[misc]
+            found.append(Index(sizes[axis], {0: Span(axis)}, {0: Span(new)}, tile))
+    for axis in numbers.start_index_map:  # A slice of several rows reaches into a halo.
+        size, span = operand.shape[axis] - sizes[axis] + 1, Span(axis, 1, 0, sizes[axis] - 1)
+        tile = in_jax(_gathered_from_tile, axis, batch)
+        found.append(Index(size, {0: span}, {}, tile, state=[output.like()]))
+    return found
 
 
-def _on_bits(function: Callable[..., Any], *arrays: Any) -> Any:
-    """Floating-point arithmetic would lose -0.0, subnormal numbers and a NaN's payload."""
-    dtype = arrays[0].dtype
-    if jnp.issubdtype(dtype, jnp.complexfloating):
-        parts = (_on_bits(function, *map(part, arrays)) for part in (lax.real, lax.imag))
-        return lax.complex(*parts)
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return function(*arrays)
-    unsigned = jnp.dtype(f"uint{jax.dtypes.itemsize_bits(dtype)}")
-    bits = function(*(lax.bitcast_convert_type(array, unsigned) for array in arrays))
-    return lax.bitcast_convert_type(bits, dtype)
+def _unsorted() -> Any:
+    """Rows outside the indices may hold anything, which breaks the user's promises."""
+    return with_params(lambda _: {"indices_are_sorted": False, "unique_indices": False})
 
 
-def _merged(first: Any, second: Any) -> Any:
-    return _on_bits(lax.bitwise_or, first, second)
+def _column(indices: Any, column: int, change: Any) -> Any:
+    """The indices, with a function of one component in its place."""
+    if (count := indices.shape[-1]) == 1:
+        return change(indices)
+    return select_rows(
+        lax.iota(np.int32, count) == column, indices.ndim - 1, change(indices), indices
+    )
 
 
-def _signed(indices: Any) -> Any:
-    """Wide enough for an axis that is longer than the indices' own type can count."""
-    if indices.dtype.kind == "u" and indices.dtype.itemsize >= 4:
-        signed = np.dtype(f"i{indices.dtype.itemsize}")
-        return jnp.minimum(indices, np.iinfo(signed).max).astype(signed)
-    return indices if indices.dtype.itemsize >= 4 else indices.astype(np.int32)
+def _gathered_from_tile(axis: int, batch: Sequence[int], tile: Tile) -> list[Any]:
+    """The edge tiles answer for indices out of range."""
+    params, indices = tile.node.op.params, signed(tile.inputs[1])
+    column, start = (
+        params["dimension_numbers"].start_index_map.index(axis),
+        tile.start.astype(indices.dtype),
+    )
+    nearest = jnp.clip(indices[..., column], 0, tile.index.size - 1) - start
+    indices = _column(indices, column, lambda x: jnp.maximum(x, -1) - start)
+    mode = _Mode.CLIP if params["mode"] is _Mode.PROMISE_IN_BOUNDS else params["mode"]
+    promises = {"indices_are_sorted": False, "unique_indices": False}
+    (found,) = tile.apply(tile.inputs[0], indices, mode=mode, **promises)
+    is_ours = lax.broadcast_in_dim((nearest >= 0) & (nearest < tile.length), found.shape, batch)
+    return [lax.select(is_ours, found, tile.state[0])]
 
 
-def _gather_from_tile(
-    static: Any, axes: Shape, lengths: Shape, batch: Shape, tile: Any, indices: Any, *starts: Any
-) -> Any:
-    """Zero where another tile has the element. The edge tiles answer for indices out of range."""
-    indices = _signed(indices)
-    is_ours = jnp.ones(indices.shape[:-1], bool)
-    for axis, length, start in zip(axes, lengths, starts, strict=True):
-        column = static[0].start_index_map.index(axis)
-        nearest = jnp.clip(indices[..., column], 0, length - 1) - start
-        is_ours &= (nearest >= 0) & (nearest < tile.shape[axis])
-        indices = indices.at[..., column].set(jnp.maximum(indices[..., column], -1) - start)
-    numbers, sizes, mode, fill = static
-    mode = _Mode.CLIP if mode is _Mode.PROMISE_IN_BOUNDS else mode
-    found = _gather(numbers, sizes, mode, fill, tile, indices)
-    mask = lax.broadcast_in_dim(is_ours, found.shape, batch)
-    return _on_bits(lambda bits: lax.select(mask, bits, jnp.zeros_like(bits)), found)
-
-
-def _scatter_rule(node: Node) -> Rule:
-    operand, _, updates = node.inputs
-    numbers = node.op.params["dimension_numbers"]
+def scatter(node: Node) -> list[Index]:
+    (operand, indices, updates), numbers = node.inputs, node.op.params["dimension_numbers"]
     indexed = numbers.scatter_dims_to_operand_dims
     gone = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     windows = [axis for axis in range(len(operand.shape)) if axis not in gone]
     window_of = dict(zip(windows, numbers.update_window_dims, strict=True))
-    sizes = [updates.shape[window_of[axis]] if axis in window_of else 1 for axis in indexed]
     batch = [axis for axis in range(len(updates.shape)) if axis not in numbers.update_window_dims]
     paired = dict(
         zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
     )
     found = []
     for axis, length in enumerate(operand.shape):
+        span = Span(axis)
+        size = updates.shape[window_of[axis]] if axis in window_of else 1
         if axis in paired:
-            found.append(
-                Dimension(length, {0: axis, 1: paired[axis], 2: batch[paired[axis]]}, axis)
-            )
-        elif axis in indexed:
-            found += [Dimension(length, {0: axis}, axis)] * (sizes[indexed.index(axis)] == 1)
-        elif axis in window_of and updates.shape[window_of[axis]] == length:
-            found.append(Dimension(length, {0: axis, 2: window_of[axis]}, axis))
-    highest = tuple(operand.shape[axis] - size for axis, size in zip(indexed, sizes, strict=True))
-    clips = node.op.params["mode"] is _Mode.CLIP
-    params = {"indices_are_sorted": False, "unique_indices": False, **node.op.params}
-    params["mode"] = _Mode.FILL_OR_DROP
-    apply = functools.partial(_scatter_into_tile, node.op.name, params, highest if clips else None)
-    op = Op(node.op.name, apply, (node.op.key, highest, "tile"), params)
-
-    def tile(ranges: Sequence[Range], _: Shape) -> tuple[Op, Sequence[Value]]:
-        by_axis = {each.output: span for each, span in zip(found, ranges, strict=True)}
-        return op, ops.starts_of(tuple(by_axis.get(axis, (0, 0)) for axis in indexed))
-
-    return Rule(found, tile)
+            spans = {0: span, 1: Span(paired[axis]), 2: Span(batch[paired[axis]])}
+            found.append(Index(length, spans, {0: span}, _unsorted()))
+        elif axis in indexed:  # An update of several rows reaches in from a halo.
+            rows = {0: Span(axis, 1, 1 - size, size - 1)}
+            found.append(Index(length, rows, {0: span}, in_jax(_scattered_into_tile, axis, size)))
+        elif axis in window_of and size == length:
+            found.append(Index(length, {0: span, 2: Span(window_of[axis])}, {0: span}))
+    for n, axis in enumerate(batch):
+        if n not in paired.values():
+            spans = {1: Span(n), 2: Span(axis)}
+            found.append(Index(indices.shape[n], spans, {}, carries={0: 0}, direction=1))
+    return found
 
 
-def _scatter_into_tile(
-    name: str,
-    params: Any,
-    highest: Shape | None,
-    tile: Any,
-    indices: Any,
-    updates: Any,
-    *starts: Any,
-) -> list[Any]:
+def _scattered_into_tile(axis: int, size: int, tile: Tile) -> list[Any]:
     """Updates for other tiles fall out of range, and are dropped."""
-    indices = _signed(indices)
-    if starts:
-        if highest is not None:
-            indices = jnp.clip(indices, 0, np.array(highest, indices.dtype))
-        corner = jnp.broadcast_to(jnp.stack(starts).astype(indices.dtype), indices.shape)
-        indices = jnp.maximum(indices, -1) - corner
-    if name == "scatter" and params["update_jaxpr"] is None:
-        return [_scatter(params["dimension_numbers"], params["mode"], tile, indices, updates)]
-    primitive = getattr(lax, f"{name.replace('-', '_')}_p")
-    return [primitive.bind(tile, indices, updates, **params)]
-
-
-def host_gather(node: Node) -> Op:
-    """The gather in NumPy, with indices out of range clipped. `refill` mends those."""
-    params = node.op.params
-    return ops.host_op(
-        "gather", functools.partial(_take, params["dimension_numbers"], params["slice_sizes"])
+    params, (array, indices, updates) = tile.node.op.params, tile.inputs
+    numbers, indices = params["dimension_numbers"], signed(indices)
+    shape, gone = (
+        tile.node.inputs[0].shape,
+        (*numbers.inserted_window_dims, *numbers.operand_batching_dims),
     )
+    windows = (n for n in range(len(shape)) if n not in gone)
+    sizes = {
+        n: updates.shape[own] for n, own in zip(windows, numbers.update_window_dims, strict=True)
+    }
+    if params["mode"] is _Mode.CLIP:
+        for column, n in enumerate(numbers.scatter_dims_to_operand_dims):
+            indices = _column(
+                indices, column, lambda x, n=n: jnp.clip(x, 0, shape[n] - sizes.get(n, 1))
+            )
 
+    def moved(rows: Any) -> Any:
+        inside = (rows >= 0) & (rows <= shape[axis] - size)
+        return jnp.where(inside, rows - tile.start.astype(rows.dtype) + (size - 1), -1)
 
-def _take(numbers: Any, sizes: Shape, operand: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    batch = indices.shape[:-1]
-    rank = len(sizes)  # A key's raw data has more axes.
-    windows = sliding_window_view(operand, (*sizes, *operand.shape[rank:]))
-    starts: list[Any] = [np.zeros(batch, np.intp)] * operand.ndim
-    for column, axis in enumerate(numbers.start_index_map):
-        starts[axis] = np.clip(indices[..., column].astype(np.int64), 0, windows.shape[axis] - 1)
-    grid = np.indices(batch, sparse=True)
-    for axis, paired in zip(
-        numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True
-    ):
-        starts[axis] = grid[paired]
-    gone = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
-    kept = [size for axis, size in enumerate(windows.shape[operand.ndim :]) if axis not in gone]
-    # With a leading axis, so that even one index makes a copy: the operand may be overwritten.
-    taken = windows[tuple(np.asarray(start)[None] for start in starts)].reshape((*batch, *kept))
-    offsets = range(len(batch), len(batch) + len(numbers.offset_dims))
-    return np.moveaxis(np.asarray(taken), offsets, numbers.offset_dims)
-
-
-def refill(to: ops.Builder, node: Node, clipped: Value) -> None:
-    """Adds the nodes that make a gather's output from that of `host_gather`."""
-    params, (operand, indices) = node.op.params, node.inputs
-    if params["mode"] is _Mode.FILL_OR_DROP:
-        numbers, sizes = params["dimension_numbers"], params["slice_sizes"]
-        highest = tuple(operand.shape[axis] - sizes[axis] for axis in numbers.start_index_map)
-        batch = tuple(n for n in range(len(clipped.shape)) if n not in numbers.offset_dims)
-        check = ops.function_op("in range", _is_in_range, highest)
-        mask = to.one(check, [indices], indices.shape[:-1], np.dtype(bool))
-        fill = to.spread(ops.literal(params["fill_value"], clipped.dtype), clipped.shape)
-        to.add(ops.SELECT, [to.spread(mask, clipped.shape, batch), clipped, fill], node.outputs)
-    else:
-        to.add(ops.COPY, [clipped], node.outputs)
-
-
-def _is_in_range(highest: Shape, indices: Any) -> Any:
-    indices = _signed(indices)
-    bounds = jnp.broadcast_to(np.array(highest, indices.dtype), indices.shape)
-    return ((indices >= 0) & (indices <= bounds)).all(-1)
+    indices = _column(indices, numbers.scatter_dims_to_operand_dims.index(axis), moved)
+    promises = {"indices_are_sorted": False, "unique_indices": False}
+    (found,) = tile.apply(array, indices, updates, mode=_Mode.FILL_OR_DROP, **promises)
+    return [lax.slice_in_dim(found, size - 1, size - 1 + tile.length, axis=axis)]

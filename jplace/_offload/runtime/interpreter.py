@@ -1,11 +1,11 @@
-"""Pass 7: runs a program. The host stays a step ahead of the device, and no further.
+"""Runs a program. The host stays a step ahead of the device, and no further.
 
 Queued work keeps its inputs, so a step's memory is free only once the host has seen it end.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
@@ -13,12 +13,10 @@ import numpy as np
 
 from jplace._backend.jax.arrays import raw
 from jplace._offload.ir import boxes
-from jplace._offload.ir.graph import Home, Runs, Value, stored_type
+from jplace._offload.ir.graph import Home, Result, Runs, Value, stored_type
 from jplace._offload.ir.program import Program, Step
-from jplace._offload.passes.control import ControlKind, control_of
-from jplace._offload.passes.placement import all_residents
 from jplace._offload.progress import Progress
-from jplace._offload.runtime import host_results, loops
+from jplace._offload.runtime import host_results, trips
 from jplace._offload.runtime.host_arrays import Array, HostArray
 from jplace._offload.runtime.mover import Mover
 from jplace._transfer import parallel
@@ -49,19 +47,27 @@ class Run:
         inputs: Iterable[tuple[Value, Array]],
         call: CallState,
         resident: Mapping[Value, jax.Array],
+        destinations: Mapping[int, np.ndarray] = {},
     ) -> None:
-        """`resident` has the inputs that an earlier run has left on the device."""
+        """
+        Args:
+          resident: the inputs that an earlier run has left on the device.
+          destinations: the buffers for some of the results on the host, by number.
+        """
         self._program, self._call, self._mover = program, call, call.mover
         self._residents = set(program.residents)
         self._device = dict(resident)
         self._host: dict[Value, HostArray] = {}
-        self._results: dict[int, np.ndarray] = {}
+        self._results = dict(destinations)
         self._unfinished: tuple[Step, dict[Value, jax.Array]] | None = None  # With its downloads.
         # Values that were already on the device, and must not be dropped.
         self._placed = set(resident)
+        self._sent_ahead: set[Value] = set()
+        self.give(inputs)
+
+    def give(self, inputs: Iterable[tuple[Value, Array]]) -> None:
         for value, array in inputs:
-            if value.home is not Home.LITERAL:
-                self._set(value, array)
+            self._set(value, array)
 
     def _set(self, value: Value, array: Array) -> None:
         if isinstance(array, HostArray):
@@ -87,16 +93,38 @@ class Run:
         return self._device[value]
 
     def results(self) -> list[Array]:
-        for step in self._call.progress.track("Running", self._program.steps):
+        self._queue(self._program.steps)
+        self.finish()
+        return self._collect()
+
+    def send_ahead(self, inputs: Container[Value]) -> None:
+        """Queues the first step's copies of those inputs, before the others are given."""
+        self._load(ahead := [x for x in self._program.steps[0].loads if x.root in inputs])
+        self._sent_ahead.update(ahead)
+
+    def queue(self) -> dict[int, jax.Array]:
+        """Leaves the last step running. Returns the results on the device, which may be pending."""
+        self._queue(self._program.steps[:-1])
+        results = self._program.graph.results
+        found = {n: self._on_device(x.value) for n, x in enumerate(results) if x.on_device}
+        for number, array in found.items():
+            self._free_donor(results[number], array)
+        return found
+
+    def _queue(self, steps: Sequence[Step]) -> None:
+        for step in self._call.progress.track("Running", steps):
             if not step.overlaps:
-                self._finish_step()
-            self._load(step.loads)
+                self.finish()
+            self._load(
+                [x for x in step.loads if x not in self._sent_ahead]
+                if self._sent_ahead
+                else step.loads
+            )
+            self._sent_ahead.clear()
             downloads = self._start(step)
-            self._finish_step()
+            self.finish()
             self._unfinished = step, downloads
             del downloads
-        self._finish_step()
-        return self._collect()
 
     def _load(self, values: list[Value]) -> None:
         if not values:
@@ -125,8 +153,8 @@ class Run:
             self._mover.before_kernel()
             outputs = self._call.launch(step, list(map(self._on_device, step.inputs)))
             self._device.update(zip(step.outputs, outputs, strict=True))
-        elif step.runs is Runs.AS_CONTROL:
-            for value, array in zip(step.outputs, self._control(step), strict=True):
+        elif step.runs is Runs.BY_TRIPS:
+            for value, array in zip(step.outputs, self._run_loop(step), strict=True):
                 self._set(value, array)
         else:
             for node in step.nodes:
@@ -140,7 +168,8 @@ class Run:
     def _numpy(self, value: Value) -> np.ndarray:
         return self.on_host(value).numpy()
 
-    def _finish_step(self) -> None:
+    def finish(self) -> None:
+        """Waits for the step that is running, and for its downloads."""
         if self._unfinished is None:
             return
         (step, downloads), self._unfinished = self._unfinished, None
@@ -197,8 +226,7 @@ class Run:
         returning = []
         for number, result in enumerate(results):
             if result.donor is not None and result.donor.home is Home.DEVICE:
-                if (old := self._device[result.donor]) is not found[number]:
-                    old.delete()
+                self._free_donor(result, found[number])
                 if not result.on_device:
                     returning.append(number)
         self._device.clear()
@@ -207,23 +235,16 @@ class Run:
             found[number] = array
         return found
 
-    def _control(self, step: Step) -> list[Array]:
+    def _free_donor(self, result: Result, array: Array) -> None:
+        if result.donor is not None and (old := self._device[result.donor]) is not array:
+            old.delete()
+
+    def _run_loop(self, step: Step) -> list[Array]:
         (node,) = step.nodes
-        control, inside = control_of(node), step.bodies[0].graph.inputs
         operands = [
             self._on_device(value) if inner.home is Home.DEVICE else self.on_host(value)
-            for value, inner in zip(node.inputs[control.first :], inside, strict=True)
+            for value, inner in zip(node.inputs, step.bodies[0].graph.inputs, strict=False)
         ]
-
-        def run(body: Program, inputs: list[Array]) -> list[Array]:
-            return Run(body, zip(body.graph.inputs, inputs, strict=True), self._call, {}).results()
-
-        if control.kind is ControlKind.COND:
-            return run(step.bodies[int(self._numpy(node.inputs[0]))], operands)
-        once = functools.partial(run, step.bodies[0])
-        if control.kind is ControlKind.WHILE:
-            outputs = loops.run_while(once, node, self.on_host(node.inputs[0]), operands)
-        else:
-            outputs = loops.run_scan(once, node, operands)
-        self._mover.release(all_residents(step.bodies[0]))
-        return outputs
+        stacks = {value: self._result(n) for value, n in step.destinations.items()}
+        start = functools.partial(Run, call=self._call, resident={})
+        return trips.Trips(step, operands, stacks, start, self._mover).run()

@@ -131,7 +131,9 @@ class Mover:
 
     def resident_bytes(self) -> int:
         slots = self._residents.items()
-        return sum(value.cost for value, (copies, path) in slots if path in copies.on_device)
+        return sum(
+            value.device_bytes for value, (copies, path) in slots if path in copies.on_device
+        )
 
     def release_changeable(self) -> None:
         self.release([v for v, (copies, _) in self._residents.items() if copies.original is None])

@@ -13,13 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jplace._backend import devices, tuning
-from jplace._backend.devices import Device
-from jplace._backend.jax import jaxprs
 from jplace._memory import origins
-from jplace._offload.ir.graph import Node, Op
+from jplace._offload.ir.evaluate import evaluate_stored, run_loop
+from jplace._offload.ir.graph import Node
 from jplace._offload.ir.program import Program, Step
 from jplace._offload.passes import footprint
-from jplace._offload.passes.compiler import evaluate
 
 Invalid: TypeAlias = Literal["nan", "inf"]
 _KINDS: tuple[Invalid, ...] = ("nan", "inf")
@@ -49,10 +47,9 @@ def _any_is(kind: Invalid, array: jax.Array) -> Any:
     return getattr(jnp, f"is{kind}")(array).any()
 
 
-def fits_unfused(program: Program, budget: int, device: Device) -> bool:
+def fits_unfused(program: Program, budget: int) -> bool:
     """One operation at a time, the values that XLA had fused away exist too."""
-    platform = jaxprs.platform_of(device)
-    sizes = (x.nbytes + footprint.intermediate_bytes(x, platform) for x in program.segments())
+    sizes = (x.nbytes + footprint.intermediate_bytes(x) for x in program.segments())
     return max(sizes, default=0) <= budget
 
 
@@ -62,25 +59,29 @@ class Search:
     def __init__(self, kind: Invalid, name: str) -> None:
         self._kind, self._name = kind, name
         self._first_reader: Node | None = None
-        self._ops: dict[Hashable, Op] = {}
+        self._ops: dict[Hashable, Any] = {}
 
     def launch(self, step: Step, arrays: Sequence[Any]) -> Sequence[Any]:
-        nodes = [node._replace(op=self._alone(node.op)) for node in step.nodes]
         with jax.default_device(device := step.executable.device):
-            outputs = evaluate(nodes, step.inputs, step.outputs, arrays, self._watch)
+            outputs = evaluate_stored(step.nodes, step.inputs, step.outputs, arrays, self._watched)
         # An output may be an input itself, which the run goes on to delete.
         return jax.device_put(outputs, device, may_alias=False)  # type: ignore[no-any-return]
 
-    def _alone(self, op: Op) -> Op:
-        if op.key not in self._ops:
-            self._ops[op.key] = op._replace(apply=_untuned(op.apply))
-        return self._ops[op.key]
-
-    def _watch(self, node: Node, operands: Sequence[Any], outputs: Sequence[Any]) -> None:
-        if is_among(self._kind, outputs):
-            if not is_among(self._kind, operands):
-                raise FloatingPointError(self._encountered(node))
-            self._first_reader = self._first_reader or node
+    def _watched(self, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+        if node.op.key not in self._ops:
+            self._ops[node.op.key] = _untuned(node.op.apply)
+        with jax.disable_jit(False):
+            outputs: Sequence[Any] = self._ops[node.op.key](*operands)
+            if not is_among(self._kind, outputs):
+                return outputs
+            is_inherited = is_among(self._kind, operands)
+        if node.op.loop is not None and not is_inherited:
+            with jax.disable_jit():  # JAX then runs the trips from Python.
+                run_loop(node.op.loop, self._watched, *operands)
+        if not is_inherited:
+            raise FloatingPointError(self._encountered(node))
+        self._first_reader = self._first_reader or node
+        return outputs
 
     def not_found(self) -> FloatingPointError:
         """For a run in which no operation made the value."""

@@ -1,7 +1,8 @@
 """Each pass alone. A graph is checked by interpreting it, beside the function that it came from."""
 
 import collections
-import math
+import dataclasses
+import textwrap
 
 import jax
 import jax.numpy as jnp
@@ -16,31 +17,36 @@ from jplace._offload.front.options import Options
 from jplace._offload.front.trace import trace
 from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.allocator import XLA_POOL
-from jplace._offload.ir.graph import Graph, Home, Limits, Result, Runs, TooSmallError, Value
+from jplace._offload.ir.builder import Builder
+from jplace._offload.ir.graph import Graph, Home, Result, Rows, Runs, Value
+from jplace._offload.ir.limits import Limits, TooSmallError
 from jplace._offload.ir.program import Program, Step, Write
+from jplace._offload.ir.verify import InvalidGraphError, verify
+from jplace._offload.passes.bound import bound
 from jplace._offload.passes.compiler import Compiler
-from jplace._offload.passes.cut import cut
 from jplace._offload.passes.in_place import update_in_place
-from jplace._offload.passes.lower import flatten
+from jplace._offload.passes.lower import lower
+from jplace._offload.passes.order import order
 from jplace._offload.passes.placement import place
-from jplace._offload.passes.reorder import reorder
-from jplace._offload.passes.tile import tile
+from jplace._offload.passes.segment import segment
+from jplace._offload.passes.trim import trim
+from jplace._offload.passes.unroll import unroll
 from jplace._offload.progress import Progress
 from jplace._offload.runtime.host_arrays import HostArray
 from jplace._offload.runtime.interpreter import CallState, Run
 from jplace._offload.runtime.mover import Mover
 from tests.offload.support import assert_close, layers, mlp, normal
 from tests.support import KIB
-from tools.cuda_standin import controls
 
-LIMITS = Limits(room=160 * KIB, tile=16 * KIB, kept=0)
+LIMITS = Limits(room=160 * KIB, tile=16 * KIB, kept=96 * KIB)
 WEIGHTS, X = layers(4), normal(4, 64)
 
 
-def graph_of(function, *arrays, limits=LIMITS, homes=()):
+def graph_of(function, *arrays, homes=()):
     closed, homes = jax.make_jaxpr(function)(*arrays), dict(homes)
     inputs = [Value(x.shape, x.dtype, homes.get(n, Home.HOST)) for n, x in enumerate(arrays)]
-    return flatten(lambda to, xs: to.inline(closed, xs), inputs, limits, lambda _: Home.STABLE)
+    verify(graph := lower(closed, inputs, "cpu", lambda _: Home.STABLE))
+    return graph
 
 
 def interpret(graph, *arrays):
@@ -83,7 +89,7 @@ def test_trace_pairs_a_donated_input_with_the_output_of_its_name():
     assert [output.replaces for output in found.outputs] == [None, 0]
 
 
-def test_flatten_inlines_calls_and_drops_what_is_unused():
+def test_lower_inlines_calls_and_drops_what_is_unused():
     def function(w, x):
         return jax.checkpoint(jax.jit(jax.nn.relu))(x @ w), jnp.cos(x)
 
@@ -92,23 +98,82 @@ def test_flatten_inlines_calls_and_drops_what_is_unused():
     assert_close(interpret(graph, WEIGHTS[0], X)[0], function(WEIGHTS[0], X)[0])
 
 
-def test_flatten_unrolls_a_scan_over_layers_into_views():
-    def function(stacked, x):
-        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stacked)[0]
-
-    graph = graph_of(function, np.stack(WEIGHTS), X)
-    assert names(graph.nodes) == ["dot_general", "tanh"] * 4
-    assert {node.inputs[1].base for node in graph.nodes[::2]} == {graph.inputs[0]}
-    assert_close(interpret(graph, np.stack(WEIGHTS), X)[0], mlp(WEIGHTS, X))
+def scan_over_layers(stacked, x):
+    return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stacked)[0]
 
 
-@pytest.mark.parametrize(("tile", "runs"), [(KIB, Runs.AS_CONTROL), (math.inf, Runs.ON_DEVICE)])
-def test_flatten_leaves_only_a_large_loop_to_the_host(tile, runs):
-    def function(w, x):
-        return lax.while_loop(lambda x: x.sum() < 9, lambda x: x @ w, x)
+def test_a_graph_prints_its_loops():
+    expected = """\
+        takes v0: float32[4,64,64]@host, v1: float32[4,64]@host
+        v2: float32[4,64] = loop(v1 carried, v0 sliced on 0 at 1i+0) 4 trips
+          takes v3: float32[4,64], v4: float32[1,64,64], v5: int32[]
+          v6: float32[64,64] = reshape(v4)
+          v7: float32[4,64] = dot_general(v3, v6)
+          v8: float32[4,64] = tanh(v7)
+          gives v8
+        gives v2"""
+    assert repr(graph_of(scan_over_layers, np.stack(WEIGHTS), X)) == textwrap.dedent(expected)
 
-    graph = graph_of(function, WEIGHTS[0], X, limits=LIMITS._replace(tile=tile))
-    assert graph.nodes[-1].op.runs is runs
+
+def with_loop(graph, **changes):
+    (node,) = graph.nodes
+    op = node.op._replace(loop=dataclasses.replace(node.loop, **changes))
+    return dataclasses.replace(graph, nodes=[dataclasses.replace(node, op=op)])
+
+
+def test_the_verifier_refuses_each_kind_of_fault():
+    plain = graph_of(lambda x: jnp.cos(jnp.sin(x)) + x, X)
+    first, second, _ = plain.nodes
+    loop = graph_of(lambda x: lax.map(jnp.sin, x), X)
+    wrong_type = second.on(second.inputs, [Value((4,), X.dtype)])
+    faults = {
+        "too early": dataclasses.replace(plain, nodes=plain.nodes[::-1]),
+        "makes a value again": dataclasses.replace(plain, nodes=[first, *plain.nodes]),
+        r"not \(float32\[4\],\)": dataclasses.replace(plain, nodes=[first, wrong_type]),
+        "overwritten": dataclasses.replace(plain, overwrites={first.outputs[0]: plain.inputs[0]}),
+        "each row": with_loop(loop, trips=3),
+        "outside and": with_loop(loop, slices={0: Rows(1, 1)}),
+    }
+    for problem, graph in faults.items():
+        with pytest.raises(InvalidGraphError, match=problem):
+            verify(graph)
+
+
+def test_trim_drops_what_a_loop_makes_for_nobody():
+    def function(x, unused):
+        def step(carry, _):
+            return (carry[0] * 2, carry[1] + unused), jnp.outer(carry[0], carry[0])
+
+        return lax.scan(step, (x, x), length=5)[0][0]
+
+    verify(graph := trim(graph_of(function, X, X)))
+    (node,) = graph.nodes
+    assert node.inputs == (graph.inputs[0],) and names(node.loop.bodies[0].nodes) == ["mul"]
+    assert_close(interpret(graph, X, X), [X * 32])
+
+
+def test_a_chain_from_a_producer_to_a_reducer_is_one_compiled_loop_with_a_short_last_trip():
+    def function(x):
+        return jax.nn.softmax(x[:, None] * x) @ x
+
+    verify(graph := bound(graph_of(function, x := normal(331)), LIMITS))
+    (node,) = (node for node in graph.nodes if node.op.loop)
+    assert node.op.runs is Runs.ON_DEVICE and len(node.loop.bodies) == 2
+    assert node.loop.largest_bytes < 3 * LIMITS.tile
+    assert_close(interpret(graph, x), [function(x)])
+
+
+def test_a_scan_over_layers_is_unrolled_into_views_and_a_long_one_is_not():
+    def unrolled(stacked):
+        verify(graph := unroll(bound(graph_of(scan_over_layers, stacked, X), LIMITS), LIMITS))
+        return graph
+
+    graph = unrolled(stacked := np.stack(WEIGHTS))
+    assert names(graph.nodes) == ["reshape", "dot_general", "tanh"] * 4
+    assert {node.inputs[0].base for node in graph.nodes[::3]} == {graph.inputs[0]}
+    assert_close(interpret(graph, stacked, X)[0], mlp(WEIGHTS, X))
+    (node,) = unrolled(jax.ShapeDtypeStruct((5000, 64, 64), X.dtype)).nodes
+    assert node.op.runs is Runs.BY_TRIPS and node.loop.trips == 5000
 
 
 @pytest.mark.parametrize("is_read_later", [False, True])
@@ -118,54 +183,13 @@ def test_in_place_overwrites_a_donor_only_if_nothing_reads_it_later(is_read_late
         return new, (cache if is_read_later else new).sum()
 
     graph = graph_of(function, WEIGHTS[0], X[0], homes={0: Home.DEVICE})
-    graph.results[0].donor = graph.inputs[0]
+    donated = dataclasses.replace(graph.results[0], donor=graph.inputs[0])
+    graph = dataclasses.replace(graph, results=[donated, graph.results[1]])
     overwritten = list(update_in_place(graph, LIMITS).overwrites.values())
     assert overwritten == ([] if is_read_later else graph.inputs[:1])
 
 
-LARGE, AT = normal(120, 100) * 8, np.array([3, -1, 119, 500, 3, -200], np.int32)
-OPERATIONS = {
-    "product": lambda a: a @ a.T,
-    "product into a small result": lambda a: a[:, :3].T @ a,
-    "batched product": lambda a: jnp.einsum("bij,bkj->bik", *[a.reshape(6, 20, 100)] * 2),
-    "reductions": lambda a: (a.sum(0), a.max(), (a > 0).any(1), a.argmax(1)),
-    "narrowing cast": lambda a: a.astype(jnp.float16).max(1),
-    "softmax": lambda a: jax.nn.softmax(a, 0),
-    "iota": lambda a: jnp.tril(a),
-    "reshape": lambda a: jnp.sin(a).reshape(40, 300).T,
-    "reshape across axes": lambda a: jnp.sin(a.T).reshape(125, 96) + 1,
-    "reshape that transposes": lambda a: lax.reshape(a, (40, 300), (1, 0)) + 1,
-    "the same of a result": lambda a: lax.reshape(jnp.sin(a), a.shape, (1, 0)) + 1,
-    "pads": lambda a: (jnp.pad(a, ((1, 2), (0, 3))), lax.pad(a, 1.0, ((0, 0, 0), (-1, 1, 1)))),
-    "strided slice": lambda a: lax.slice(a, (0, 1), (120, 100), (1, 2)),
-    "slice strided along its only long axis": lambda a: lax.slice(a, (1, 7), (120, 8), (3, 1)),
-    "sort": lambda a: (jnp.sort(a, 1), lax.top_k(a, 3), jnp.cumsum(a, 0), a[::-1]),
-    "bitcast": lambda a: lax.bitcast_convert_type(a, jnp.uint16),
-    "gather on the host": lambda a: jnp.take(a, AT, 0, fill_value=7),
-    "gather of tiles": lambda a: jnp.take(a * a.sum(), AT, 0, fill_value=7),
-    "gather with unsigned indices": lambda a: jnp.sin(a)[AT.astype(np.uint8)],
-    "scatters": lambda a: (a.at[AT].add(1), a.at[AT].max(a[:6], mode="clip"), a.at[:, 4].set(0)),
-    "dynamic slices": lambda a: lax.dynamic_update_slice(
-        a, lax.dynamic_slice(a * 2, (a[0].argmax(), 0), (2, 100)), (a[1].argmax() + 100, 0)
-    ),
-    "pooling": lambda a: lax.reduce_window(a, -np.inf, lax.max, (1, 2), (1, 2), "VALID"),
-    "convolution": lambda a: lax.conv(
-        a.reshape(12, 10, 100), a[:10, :30].reshape(10, 10, 3), (1,), "SAME"
-    ),
-}
-
-
-@pytest.mark.parametrize("name", OPERATIONS)
-def test_tile_leaves_no_large_value_on_the_device(name):
-    if name == "convolution" and controls.ACTIVE:
-        pytest.skip("XLA's GPU convolutions need cuDNN")
-    graph = tile(graph_of(OPERATIONS[name], LARGE), LIMITS)
-    on_device = [node for node in graph.nodes if node.op.runs is Runs.ON_DEVICE]
-    assert max(x.nbytes for node in on_device for x in (*node.inputs, *node.outputs)) <= LIMITS.tile
-    assert_close(interpret(graph, LARGE), jax.tree.leaves(jax.jit(OPERATIONS[name])(LARGE)))
-
-
-def test_reorder_puts_each_update_after_its_gradient():
+def test_order_puts_each_update_after_its_gradient():
     def step(x, *weights):
         gradients = jax.grad(lambda weights: mlp(weights, x).sum())(weights)
         return [w - g for w, g in zip(weights, gradients, strict=True)]
@@ -177,16 +201,16 @@ def test_reorder_puts_each_update_after_its_gradient():
         return [name for name in names(large) if name != "transpose"]
 
     assert large_steps(graph.nodes) == ["dot_general"] * 4 + ["sub"] * 4
-    graph.nodes = [node for group in reorder(graph) for node in group]
+    graph = dataclasses.replace(graph, nodes=[node for group in order(graph) for node in group])
     assert large_steps(graph.nodes) == ["dot_general", "sub"] * 4
     assert_close(interpret(graph, X, *WEIGHTS), step(X, *WEIGHTS))
 
 
-def test_reorder_casts_a_weight_again_for_each_use():
+def test_order_casts_a_weight_again_for_each_use():
     def function(w, x):
         return mlp([w.astype(np.float32)] * 2, x)
 
-    groups = reorder(graph_of(function, WEIGHTS[0].astype(np.float16), X))
+    groups = order(graph_of(function, WEIGHTS[0].astype(np.float16), X))
     with_products = [names(group) for group in groups if "dot_general" in names(group)]
     assert len(with_products) == 2
     assert all("convert_element_type" in group for group in with_products)
@@ -194,16 +218,16 @@ def test_reorder_casts_a_weight_again_for_each_use():
 
 def steps_of(prepare, limits=LIMITS):
     graph = graph_of(lambda x, *weights: mlp(weights, x), X, *WEIGHTS)
-    return cut(graph, [[node] for node in graph.nodes], limits, prepare)[:-1]
+    return segment(graph, [[node] for node in graph.nodes], limits, prepare)[:-1]
 
 
-def test_cut_ends_a_step_before_the_next_weights():
+def test_segment_ends_a_step_before_the_next_weights():
     steps = steps_of(lambda _: None)
     assert [names(step.nodes) for step in steps] == [["dot_general", "tanh"] * n for n in (2, 1, 1)]
     assert all(len(step.outputs) == 1 for step in steps)
 
 
-def test_cut_halves_a_step_whose_temporaries_do_not_fit_and_refuses_a_single_node():
+def test_segment_halves_a_step_whose_temporaries_do_not_fit_and_refuses_a_single_node():
     def prepare(least_nodes):
         def give_temporaries(steps):
             for step in steps:
@@ -255,7 +279,8 @@ def test_place_has_every_input_there_in_time_and_within_the_room(seed):
         on_device |= {*step.loads, *step.outputs}
         assert on_device >= set(step.inputs)
         used = sum(
-            x.cost if x in program.residents else allocator.padded(x.cost) for x in on_device
+            x.device_bytes if x in program.residents else allocator.padded(x.device_bytes)
+            for x in on_device
         )
         used += step.temporary_bytes + before.temporary_bytes * step.overlaps
         assert used <= step.used_bytes <= room
@@ -267,7 +292,7 @@ def test_place_has_every_input_there_in_time_and_within_the_room(seed):
 
 
 def test_run_does_what_a_hand_written_program_says(gpu):
-    to, w = ops.Builder(), Value((64, 64), X.dtype, Home.HOST)
+    to, w = Builder(), Value((64, 64), X.dtype, Home.HOST)
     result, steps = Result(Value(w.shape, w.dtype)), []
     for rows in ((0, 40), (40, 64)):
         part = to.window(w, box := (rows, (0, 64)))
@@ -277,5 +302,11 @@ def test_run_does_what_a_hand_written_program_says(gpu):
     Compiler(gpu.sharding).compile(steps, Progress("f"))
     program = Program(Graph([w], to.nodes, [result]), steps)
     call = CallState(Mover(jplace.Place(gpu)), Progress("f"), None, None)
+    assert repr(program).splitlines()[:4] == [
+        "upload v0[0:40,0:64]",
+        "launch v1 = neg of v0[0:40,0:64]",
+        "download v1",
+        "free v0[0:40,0:64], v1",
+    ]
     (found,) = Run(program, [(program.graph.inputs[0], HostArray(WEIGHTS[0]))], call, {}).results()
     np.testing.assert_array_equal(found.numpy(), -WEIGHTS[0])

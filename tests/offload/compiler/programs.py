@@ -1,29 +1,13 @@
-"""Seeded random programs under random budgets, against `jax.jit`."""
-
-import os
+"""Seeded random programs: chains of a network's layers, and graphs of large intermediates."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
-import jplace
-from jplace._base.sizes import parse_size
-from tests.conftest import GPU_CLIENT
-from tests.offload.support import assert_close, frozen, normal, suggested_budget, within
+from tests.offload.support import normal
 from tools.cuda_standin import controls
-
-USUAL_SEEDS = range(4, 11) if controls.ACTIVE else range(20)  # The stand-in compiles slowly.
-QUICK_SEEDS = {4, 5, 8} if controls.ACTIVE else {0, 1, 2, 4, 5, 6, 9, 14}
-SEEDS = [pytest.param(n, marks=() if n in QUICK_SEEDS else pytest.mark.slow) for n in USUAL_SEEDS]
-if "OFFLOAD_SEEDS" in os.environ:
-    SEEDS = range(*map(int, os.environ["OFFLOAD_SEEDS"].split(":")))
-# Of the usual seeds, those whose budget may be refused. The set may shrink, but not grow.
-# A real card's is not known yet.
-REFUSED = {9} if controls.ACTIVE else set(USUAL_SEEDS) if GPU_CLIENT else {18}
-PADDING = 2 if GPU_CLIENT else 1  # An array may take twice its size of XLA's pool.
 
 
 class RandomProgram:
@@ -183,11 +167,138 @@ class RandomProgram:
         return block
 
 
-def placed(array, rng):
-    place = rng.choice(["numpy", "read-only", "cpu", "gpu_pinned", "gpu:0"], p=[0.2] * 5)
-    if place in ("numpy", "read-only"):
-        return array.copy() if place == "numpy" else frozen(array)
-    return jplace.copy(array, str(place))
+class RandomGraph:
+    """From a few thin arrays to matrices of odd sizes, which it mixes and reduces again.
+
+    Every step is continuous, so that a rounding cannot change the result by much.
+    """
+
+    LOOPS = ("step_ensemble", "step_fori", "step_scan")
+
+    def __init__(self, rng, scale=1):
+        self.rng, self.names = rng, []
+        self.shape = rows, columns = [int(rng.integers(40, 160)) * scale + 1 for _ in range(2)]
+        self.types = [(rows, 3), (columns, 3), *[(rows, columns)] * int(rng.random() < 0.4)]
+        kinds = [name for name in vars(RandomGraph) if name.startswith("step_")]
+        if controls.ACTIVE:
+            kinds = [name for name in kinds if name not in ("step_convolution", "step_fft")]
+        self.steps = []
+        for count, name in enumerate(rng.choice(kinds, rng.integers(2, 8)), len(self.types) - 1):
+            operands = count - 1, int(rng.integers(count))
+            self.steps.append((getattr(self, name)(int(rng.integers(2))), operands))
+            self.names.append(str(name))
+        self.axis, self.is_reduced = int(rng.integers(2)), rng.random() < 0.8
+        self.has_gradient = rng.random() < 0.4 and "step_while" not in self.names
+
+    def arguments(self):
+        return [self.rng.standard_normal(shape).astype(np.float32) for shape in self.types]
+
+    def __call__(self, *arrays):
+        if self.has_gradient:
+            return jax.grad(lambda *xs: jnp.sin(self.forward(*xs)).sum(), (0, 1))(*arrays)
+        return self.forward(*arrays)
+
+    def forward(self, x, y, *given):
+        values = [*given, jnp.exp(-((x[:, None] - y[None]) ** 2).mean(-1))]
+        for step, (first, second) in self.steps:
+            values.append(step(values[first], values[second]))
+        return values[-1].mean(self.axis) if self.is_reduced else values[-1]
+
+    def step_mix(self, _):
+        return lambda a, b: jnp.tanh(a * b + a)
+
+    def step_softmax(self, axis):
+        return lambda a, b: jax.nn.softmax(a, axis) * 20 + b
+
+    def step_normalize(self, axis):
+        return lambda a, b: (a - b.mean(axis, keepdims=True)) / (1 + a.var())
+
+    def step_low_rank(self, axis):
+        if axis:
+            return lambda a, b: jnp.sin(a @ b[:4].T / len(a.T)) @ b[4:8]
+        return lambda a, b: b[:, :4] @ jnp.sin(b[:, 4:8].T @ a / len(a))
+
+    def step_cumsum(self, axis):
+        reverse = bool(self.rng.integers(2))
+        return lambda a, b: lax.cumsum(a, axis, reverse) / a.shape[axis] + b
+
+    def step_roll(self, axis):
+        shift = int(self.rng.choice([1, -2, 37]))
+        return lambda a, b: (jnp.roll(a, shift, axis) + b) / 2
+
+    def step_difference(self, axis):
+        padding = [(0, 0), (0, 0)]
+        padding[axis] = 1, 1
+        return lambda a, b: jnp.pad(jnp.diff(a, 2, axis), padding) / 4 + b
+
+    def step_flip(self, axis):
+        return lambda a, b: jnp.flip(a, axis) * b
+
+    def step_convolution(self, _):
+        kernel = self.rng.standard_normal((1, 1, 3, 5)).astype(np.float32) / 4
+        return lambda a, b: lax.conv(a[None, None], kernel, (1, 1), "SAME")[0, 0] + b
+
+    def step_pooling(self, _):
+        def step(a, b):
+            pooled = lax.reduce_window(a, 0.0, lax.add, (3, 2), (2, 2), "SAME") / 6
+            return pooled.repeat(2, 0).repeat(2, 1)[: len(a), : len(a.T)] - b
+
+        return step
+
+    def step_fft(self, axis):
+        return lambda a, b: jnp.fft.fft(a, axis=axis).real / a.shape[axis] + b
+
+    def step_noise(self, _):
+        seed = int(self.rng.integers(99))
+        return lambda a, b: a * jax.random.bernoulli(jax.random.key(seed), 0.9, a.shape) + b
+
+    def step_mask(self, _):
+        return lambda a, b: jnp.tril(a) + jnp.triu(b, 3)
+
+    def step_gather(self, axis):
+        at = self.rng.integers(-9, self.shape[axis] + 2, self.shape[axis]).astype(np.int32)
+        return lambda a, b: jnp.take(a, at, axis, fill_value=0.5) + b
+
+    def step_scatter(self, _):
+        at = self.rng.integers(-9, self.shape[0] + 2, self.shape[0]).astype(np.int32)
+        return lambda a, b: b.at[at].add(a / 2, mode="drop")
+
+    def step_flat(self, _):
+        return lambda a, b: jnp.cumsum(a.ravel()).reshape(a.shape) / float(a.size) + b
+
+    def step_scan(self, axis):
+        def step(a, b):
+            rows = lax.scan(lambda h, x: (h := jnp.tanh(h / 2 + x), h), b[0], a, reverse=bool(axis))
+            return rows[1] + rows[0]
+
+        return step
+
+    def step_fori(self, axis):
+        def step(a, b):
+            def sweep(_, v):
+                return jnp.tanh((a * v).mean(axis, keepdims=True) + b).mean(1 - axis, keepdims=True)
+
+            return a * lax.fori_loop(0, 3, sweep, jnp.ones_like(a.mean(1 - axis, keepdims=True)))
+
+        return step
+
+    def step_ensemble(self, axis):
+        def one(u, v):
+            return lax.fori_loop(0, 3, lambda _, u: (jnp.roll(u, 1) + jnp.sin(u * v)) / 2, u)
+
+        return jax.vmap(one, axis, axis)
+
+    def step_while(self, _):
+        def one(count, u):
+            return lax.fori_loop(0, count, lambda _, u: jnp.cos(u), u)
+
+        return lambda a, b: jax.vmap(one)(jnp.arange(len(a)) % 3, a) + b
+
+    def step_cond(self, axis):
+        return lambda a, b: lax.cond(a[0, 0] > -99 * axis, lambda: jnp.sin(a) + b, lambda: a * b)
+
+    def step_checkpoint(self, axis):
+        return jax.checkpoint(lambda a, b: jnp.sin(a) * b.mean(axis, keepdims=True))
 
 
 def intermediates(jaxpr, count=1):
@@ -199,45 +310,3 @@ def intermediates(jaxpr, count=1):
             yield from intermediates(body, count * trips)
         if not bodies:
             yield from ((x.aval.size * x.aval.dtype.itemsize, count) for x in eqn.outvars)
-
-
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_program_agrees_with_jit_within_its_budget(seed, uploads):
-    rng = np.random.default_rng(seed)
-    program = RandomProgram(rng)
-
-    def train(weights, x):
-        loss, gradients = jax.value_and_grad(lambda w: jnp.cos(program(w, x)).sum())(weights)
-        return [w - g / 64 for w, g in zip(weights, gradients, strict=True)], loss
-
-    function, donated = (train, [0] * rng.integers(2)) if program.has_gradient else (program, [])
-    expected = jplace.to_numpy(jax.jit(function)(program.weights, program.x))
-    total = sum(array.nbytes for array in (*program.weights, program.x))
-    budget = int(total * 2 ** rng.uniform(-2.5, 2))
-    print(program.names, budget, total, program.has_gradient, donated)
-    values = list(intermediates(jax.make_jaxpr(function)(program.weights, program.x).jaxpr))
-    largest = PADDING * max(*(n for n, _ in values), *(w.nbytes for w in program.weights))
-    computed = sum(nbytes * count for nbytes, count in values)
-
-    def calls(budget):
-        weights, x = [placed(w, rng) for w in program.weights], placed(program.x, rng)
-        with within(budget), jplace.offload(function, budget=budget, donate_argnums=donated) as f:
-            to_host = f.plan(weights, x).to_host_bytes
-            for _ in range(1 if donated else 2):
-                uploads.clear()
-                # Half-precision results may be a rounding apart.
-                is_narrow = program.has_gradient and "block_cast_and_transposed" in program.names
-                assert_close(f(weights, x), expected, 2e-3 if is_narrow else 3e-4)
-        # The arguments travel once each way. So does each computed value if the budget holds no
-        # more than the largest array, and a smaller share of them as it holds more.
-        assert sum(uploads) + to_host <= 2 * (total + computed * min(1, largest / budget))
-
-    state = rng.bit_generator.state
-    try:
-        calls(budget)
-    except jplace.OutOfMemoryError as error:
-        assert seed in REFUSED or seed not in USUAL_SEEDS, error
-        enough = parse_size(suggested_budget(error), "budget")
-        assert budget < largest and enough <= 4 * largest, error
-        rng.bit_generator.state = state  # The same placement again.
-        calls(enough)

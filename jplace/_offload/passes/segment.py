@@ -1,14 +1,15 @@
-"""Pass 5: cuts the ordered nodes into steps, each of which fits the room when compiled."""
+"""Cuts the ordered nodes into steps, each of which fits the room when compiled."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 from jplace._base.sizes import MIB
-from jplace._offload.ir import ops
-from jplace._offload.ir.graph import Graph, Home, Limits, Node, Runs, TooSmallError, Value, cost_of
+from jplace._offload.ir.graph import Graph, Home, Node, Runs, Value, device_bytes_of
+from jplace._offload.ir.limits import TILES_IN_A_LAUNCH, Limits, TooSmallError
 from jplace._offload.ir.program import Step
-from jplace._offload.passes.reorder import Group
+from jplace._offload.passes.order import Group
+from jplace._offload.rules.table import Trait, has
 
 # Gives segments their executables and temporaries, and loops and branches their bodies.
 Prepare: TypeAlias = Callable[[list[Step]], None]
@@ -18,10 +19,10 @@ Prepare: TypeAlias = Callable[[list[Step]], None]
 _WEIGHTS_IN_A_SEGMENT = 1 / 3
 _MOST_WEIGHTS = 64 * MIB  # More would only make longer programs to compile.
 _MOST_WIDENING = 1.25
-_TILES_IN_A_SEGMENT = 2.5
+_MOST_ISOLATED = 2
 
 
-def cut(graph: Graph, groups: list[Group], limits: Limits, prepare: Prepare) -> list[Step]:
+def segment(graph: Graph, groups: list[Group], limits: Limits, prepare: Prepare) -> list[Step]:
     """Raises `TooSmallError` for the node that needs the most, if any alone is too large."""
     nodes = [node for group in groups for node in group]
     last_read = {value.root: n for n, node in enumerate(nodes) for value in node.inputs}
@@ -44,12 +45,19 @@ def cut(graph: Graph, groups: list[Group], limits: Limits, prepare: Prepare) -> 
             if step.nbytes <= limits.room:
                 steps[start] = step
             else:
-                middle = (start + stop) // 2
-                todo += [(start, middle), (middle, stop)]
+                todo += itertools.pairwise(sorted({start, *_splits(nodes, start, stop), stop}))
     returned = [result.parts[0][1] for result in graph.results if result.on_device]
     last = Step(Runs.ON_HOST, [], returned, [], limits.allocator)
     _require_divisible([last], limits)
     return [*(steps[start] for start in sorted(steps)), last]
+
+
+def _splits(nodes: list[Node], start: int, stop: int) -> list[int]:
+    """Around each loop, which is the likely cause and slow to compile again; or else in half."""
+    loops = [n for n in range(start, stop) if nodes[n].op.loop is not None]
+    if 0 < len(loops) <= _MOST_ISOLATED:
+        return [*loops, *(n + 1 for n in loops)]
+    return [(start + stop) // 2]
 
 
 def _require_divisible(steps: list[Step], limits: Limits) -> None:
@@ -65,34 +73,36 @@ def _starts(groups: list[Group], last_read: dict[Value, int], limits: Limits) ->
     inputs: set[Value] = set()
     made: set[Value] = set()
     for group in groups:
-        for runs, some in itertools.groupby(group, key=lambda node: node.op.runs):
-            nodes = list(some)
+        for kind, some in itertools.groupby(group, key=lambda node: (node.op.runs, node.launch)):
+            nodes, runs = list(some), kind[0]
             stop = position + len(nodes)
             outputs = {value for node in nodes for value in node.outputs}
             needed = {value for node in nodes for value in node.inputs} - outputs
             new = needed - inputs - made
             alive = {value for value in made | outputs if last_read.get(value, 0) >= stop}
-            is_full = cost_of(inputs | new | alive) > _TILES_IN_A_SEGMENT * limits.tile
+            is_full = device_bytes_of(inputs | new | alive) > TILES_IN_A_LAUNCH * limits.tile
             is_due = (
                 not limits.is_whole
-                and nodes[-1].op.name in ops.PRODUCTS
+                and has(nodes[-1], Trait.PRODUCT)
                 and any(value.is_on_host for value in new)
-                and cost_of(value for value in inputs if value.is_on_host) >= most_weights
+                and device_bytes_of(value for value in inputs if value.is_on_host) >= most_weights
                 and _is_narrow(
                     inputs, (x for x in inputs | made if last_read.get(x, 0) >= position)
                 )
             )
-            if runs is Runs.AS_CONTROL:
+            if runs is Runs.BY_TRIPS:
                 yield from range(position, stop)
-            elif runs is not before or (runs is Runs.ON_DEVICE and (is_full or is_due)):
+            elif kind != before or (runs is Runs.ON_DEVICE and (is_full or is_due)):
                 yield position
                 inputs, new, alive = set(), needed, alive & outputs
-            inputs, made, position, before = inputs | new, alive, stop, runs
+            inputs, made, position, before = inputs | new, alive, stop, kind
 
 
 def _is_narrow(inputs: set[Value], held: Iterable[Value]) -> bool:
     """Whether a segment would hand on no more than it was given, as a residual block does."""
-    given, passed = (cost_of(x for x in each if not x.is_on_host) for each in (inputs, held))
+    given, passed = (
+        device_bytes_of(x for x in each if not x.is_on_host) for each in (inputs, held)
+    )
     return passed <= _MOST_WIDENING * given
 
 
@@ -107,6 +117,6 @@ def _step(graph: Graph, nodes: list[Node], is_read_later: Callable[[Value], bool
         old = output
         while old in made and old in graph.overwrites:
             old = graph.overwrites[old]
-        if old is not output:
+        if old not in made:
             step.donated[output] = old
     return step

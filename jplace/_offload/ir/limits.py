@@ -1,0 +1,49 @@
+"""What steers the passes, and how they say that it is too little."""
+
+import math
+from collections.abc import Hashable, Mapping
+from typing import NamedTuple
+
+from jplace._offload.ir.allocator import EXACT, Allocator
+from jplace._offload.ir.graph import Home, Node, Value
+
+# What one launch works on, in tiles. The rest is for the next launch, copies and residents.
+TILES_IN_A_LAUNCH = 2.5
+
+
+class Limits(NamedTuple):
+    """Sizes are in bytes."""
+
+    room: int  # For the whole plan.
+    tile: float  # A larger array is cut into tiles. Infinite if all is to run as one program.
+    kept: float  # For what stays on the device during a loop, and for results that stay there.
+    allocator: Allocator = EXACT
+    platform: str = "cpu"
+    tiles_placed: bool = False  # Whether arrays that are on the place already are cut too.
+    compiles_loops: bool = True  # Otherwise the host launches each trip, step by step.
+    # By stack, for a loop that XLA found too large: the share of its first block to take.
+    shares: Mapping[Hashable, float] = {}
+    depth: int = 0  # Of loops around the graph.
+
+    @property
+    def is_whole(self) -> bool:
+        return self.tile == math.inf
+
+    def is_large(self, value: Value) -> bool:
+        return value.nbytes > self.tile and (self.tiles_placed or value.home is not Home.DEVICE)
+
+    def bytes_to_hold(self, value: Value) -> int:
+        return self.allocator.padded(value.device_bytes)
+
+    def can_hold(self, value: Value) -> bool:
+        """Whether it may be on the device whole, with room left for what uses it."""
+        return value.nbytes <= self.tile or self.bytes_to_hold(value) <= self.kept * 2 / 3
+
+
+class TooSmallError(Exception):
+    """A node cannot run within the room."""
+
+    def __init__(self, node: Node | None, needed: int) -> None:
+        super().__init__(needed)
+        self.node = node
+        self.needed = needed

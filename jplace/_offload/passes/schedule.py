@@ -1,0 +1,59 @@
+"""From a lowered graph to the steps of a program, which `place` then surrounds with copies."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from jplace._offload.ir.graph import Graph, Home, Runs
+from jplace._offload.ir.limits import Limits, TooSmallError
+from jplace._offload.ir.program import Program, Step
+from jplace._offload.passes import results
+from jplace._offload.passes.bound import bound
+from jplace._offload.passes.in_place import update_in_place
+from jplace._offload.passes.order import order, with_early_loops
+from jplace._offload.passes.segment import segment
+from jplace._offload.passes.unroll import is_short, unroll
+
+# Gives segments their executables and XLA's temporaries. It takes the room too.
+Compile: TypeAlias = Callable[[list[Step], int], None]
+
+_LEAST_ROOM = 2048  # The allocator's granule is 256 bytes, so tiles below this gain nothing.
+
+
+def schedule(graph: Graph, limits: Limits, compile_all: Compile) -> Program:
+    """Raises `TooSmallError`."""
+    if limits.is_whole:
+        graph = results.keep_replacements(update_in_place(graph, limits), limits)
+        return _program(results.with_own_buffers(graph, is_body=False), limits, compile_all)
+    if limits.room < _LEAST_ROOM:
+        raise TooSmallError(next(iter(graph.nodes), None), _LEAST_ROOM)
+    return _program(bound(graph, limits), limits, compile_all)
+
+
+def _program(graph: Graph, limits: Limits, compile_all: Compile) -> Program:
+    if any(map(is_short, graph.nodes)):
+        graph = unroll(with_early_loops(graph), limits)
+        graph = results.with_own_buffers(graph, is_body=limits.depth > 0)
+    graph = results.in_parts(graph)
+
+    def prepare(steps: list[Step]) -> None:
+        for step in steps:  # First: if a body cannot fit, the rest need not be compiled.
+            if step.runs is Runs.BY_TRIPS:
+                _plan_bodies(step, graph, limits, compile_all)
+        compile_all([step for step in steps if step.runs is Runs.ON_DEVICE], limits.room)
+
+    groups = [list(graph.nodes)] if limits.is_whole else order(graph)
+    return Program(graph, segment(graph, groups, limits, prepare))
+
+
+def _plan_bodies(step: Step, graph: Graph, limits: Limits, compile_all: Compile) -> None:
+    (node,) = step.nodes
+    operands = list(zip(node.inputs, node.loop.bodies[0].inputs, strict=False))
+    step.inputs = list(dict.fromkeys(x for x, inner in operands if inner.home is Home.DEVICE))
+    step.host_inputs = [x for x, inner in operands if inner.home is not Home.DEVICE]
+    step.donated = {x: graph.overwrites[x] for x in node.outputs if x in graph.overwrites}
+    inner = limits._replace(room=limits.room - step.nbytes, depth=limits.depth + 1)
+    try:
+        step.bodies = [_program(body, inner, compile_all) for body in node.loop.bodies]
+    except TooSmallError as error:
+        raise TooSmallError(error.node or node, error.needed) from None
+    step.temporary_bytes = max(body.least_bytes for body in step.bodies)

@@ -1,0 +1,184 @@
+"""The indices of a user's loop: a scan's own steps, and axes that its body keeps apart (`vmap`)."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from jplace._offload.ir import boxes, ops
+from jplace._offload.ir.evaluate import loop_op
+from jplace._offload.ir.graph import Graph, Node, Value
+from jplace._offload.rules.index import Index, Span, Tile
+
+IndicesOf: TypeAlias = Callable[[Node], list[Index]]
+_Port: TypeAlias = tuple[bool, int]  # Whether it is an output, and its position.
+
+
+def indices(indices_of: IndicesOf, node: Node) -> list[Index]:
+    found, seen = (
+        [_steps(node)] if node.loop.slices or node.loop.stacks else [],
+        set[tuple[int, int]](),
+    )
+    bodies = [_Body(body, functools.cache(indices_of)) for body in node.loop.bodies]
+    for n, output in enumerate(node.outputs):
+        for axis in range(n in node.loop.stacks, len(output.shape)):
+            if output.shape[axis] > 1 and (n, axis) not in seen:
+                index = _independent(node, bodies, n, axis)
+                found += [index] if index else []
+                seen.update((m, span.axis) for m, span in (index.outputs.items() if index else ()))
+    return found
+
+
+def _steps(node: Node) -> Index:
+    """A tile is a shorter scan."""
+    loop = node.loop
+
+    def tile(tile: Tile) -> Sequence[Value]:
+        if tile.length == 1:
+            return tile.to.inline(loop.bodies[0], [*tile.inputs, ops.literal(0)])
+        op = loop_op(dataclasses.replace(loop, trips=tile.length))
+        return tile.to.add(op, tile.inputs, tile.outputs())
+
+    assert loop.trips is not None
+    spans = (dict.fromkeys(ports, Span(0)) for ports in (loop.slices, loop.stacks))
+    return Index(loop.trips, *spans, tile, loop.carries, direction=-1 if loop.reverse else 1)  # type: ignore[call-arg, arg-type, misc]
+
+
+class _Cuts(NamedTuple):
+    """One independent axis, through a body."""
+
+    axes: dict[Value, int]
+    indices: dict[Node, Index]
+
+
+class _Body:
+    def __init__(self, graph: Graph, indices_of: IndicesOf) -> None:
+        self.graph, self._indices_of = graph, indices_of
+        self.values: dict[_Port, Value] = {(False, n): x for n, x in enumerate(graph.inputs)}
+        self.values |= {(True, n): x for n, x in enumerate(graph.result_values())}
+        self._nodes: dict[Value, list[tuple[Node, _Port]]] = {}
+        for node in graph.nodes:
+            for is_output, values in enumerate((node.inputs, node.outputs)):
+                for n, value in enumerate(values):
+                    self._nodes.setdefault(value, []).append((node, (bool(is_output), n)))
+
+    def follow(self, cuts: _Cuts, value: Value, axis: int) -> bool:
+        """Adds all that the axis runs through. False if some node mixes its elements."""
+        todo = [(value, axis)]
+        while todo:
+            value, axis = todo.pop()
+            if value in cuts.axes:
+                if cuts.axes[value] != axis:
+                    return False
+                continue
+            cuts.axes[value] = axis
+            for node, (is_output, n) in self._nodes.get(value, ()):
+                for index in (
+                    [cuts.indices[node]] if node in cuts.indices else self._indices_of(node)
+                ):
+                    span = (index.outputs if is_output else index.inputs).get(n)
+                    if span is not None and span.axis == axis and _keeps_apart(node, index):
+                        break
+                else:
+                    return False
+                if cuts.indices.setdefault(node, index) is index:
+                    todo += [(node.inputs[m], each.axis) for m, each in index.inputs.items()]
+                    todo += [(node.outputs[m], each.axis) for m, each in index.outputs.items()]
+        return True
+
+
+def _keeps_apart(node: Node, index: Index) -> bool:
+    is_folded = bool(index.state) and not (node.op.loop and index.outputs)
+    return not (is_folded or index.carries or any(index.shifts(node, n) for n in index.inputs))
+
+
+def _independent(node: Node, bodies: list[_Body], output: int, axis: int) -> Index | None:
+    """The outputs that lack the axis, such as a counter, are the same in every tile."""
+    loop, ports = node.loop, dict[_Port, int]()
+    cuts, todo = [_Cuts({}, {}) for _ in bodies], [((True, output), axis)]
+    while todo:
+        port, axis = todo.pop()
+        if port in ports:
+            if ports[port] != axis:
+                return None
+            continue
+        ports[port] = axis
+        for body, own in zip(bodies, cuts, strict=True):
+            if not body.follow(own, body.values[port], axis):
+                return None
+            todo += [
+                (each, own.axes[x])
+                for each, x in body.values.items()
+                if x in own.axes and ports.get(each) != own.axes[x]
+            ]
+        for pair in loop.carries.items():
+            if port in ((True, pair[0]), (False, pair[1])):
+                todo += [((True, pair[0]), axis), ((False, pair[1]), axis)]
+    if any(
+        axis == 0 and n in (loop.stacks if side else loop.slices)
+        for (side, n), axis in ports.items()
+    ):
+        return None
+    ends_unevenly = loop.trips is None and (True, 0) in ports
+    if ends_unevenly and any((True, n) not in ports for n in loop.carries):
+        return None
+    lengths = {
+        port: (node.outputs if port[0] else node.inputs)[port[1]].shape[n]
+        for port, n in ports.items()
+    }
+    size = math.gcd(*lengths.values(), *(x.size for each in cuts for x in each.indices.values()))
+    inputs, outputs = (
+        {
+            n: Span(axis, lengths[side, n] // size)
+            for (side, n), axis in ports.items()
+            if side == wanted
+        }
+        for wanted in (False, True)
+    )
+    inner = [x.nbytes for each in cuts for x in each.axes]
+    inner += [index.inner_bytes for each in cuts for index in each.indices.values()]
+    state = [value.like() for n, value in enumerate(node.outputs) if n not in outputs]
+    tile = functools.partial(_tile, [body.graph for body in bodies], cuts)
+    return Index(size, inputs, outputs, tile, state=state, is_bounded=True, inner_bytes=max(inner))
+
+
+def _tile(bodies: list[Graph], cuts: list[_Cuts], tile: Tile) -> Sequence[Value]:
+    graphs = tuple(_narrowed(*pair, tile) for pair in zip(bodies, cuts, strict=True))
+    op = loop_op(dataclasses.replace(tile.node.loop, bodies=graphs))
+    outputs = tile.to.add(op, [*tile.inputs, tile.start], tile.outputs())
+    return sorted(outputs, key=lambda value: outputs.index(value) not in tile.index.outputs)
+
+
+def _narrowed(body: Graph, cuts: _Cuts, tile: Tile) -> Graph:
+    """The body for one tile. It takes the tile's start too, for `iota` and random bits."""
+    to, size, start = tile.to.sibling(), tile.index.size, tile.start.like()
+
+    def narrowed(value: Value) -> Value:
+        if (axis := cuts.axes.get(value)) is None:
+            return value.like()
+        length = value.shape[axis] // size * tile.length
+        return Value(boxes.resized(value.shape, axis, length), value.dtype)
+
+    known = {value: narrowed(value) for value in body.inputs}
+    *inputs, number = known.values()
+    for node in body.nodes:
+        to.stack, to.remat = node.stack, node.remat
+        operands = [known.get(value, value) for value in node.inputs]
+        if (index := cuts.indices.get(node)) is None:
+            known.update(
+                zip(
+                    node.outputs,
+                    to.add(node.op, operands, map(narrowed, node.outputs)),
+                    strict=True,
+                )
+            )
+            continue
+        steps = index.size // size
+        first = to.affine(start, steps, dtype=start.dtype)
+        own = Tile(
+            to, node, index, steps * tile.length, operands, (), first, ops.literal(True, bool)
+        )
+        order = sorted(range(len(node.outputs)), key=lambda n: n not in index.outputs)
+        known.update(zip((node.outputs[n] for n in order), own.compute(), strict=True))
+    return to.graph([*inputs, start, number], [known.get(x, x) for x in body.result_values()])

@@ -1,0 +1,247 @@
+"""One row for each op. The passes ask this table, and never look at an op's name."""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+
+from jplace._offload.ir.graph import Node, Runs, Value
+from jplace._offload.ir.limits import Limits
+from jplace._offload.rules import (
+    indexing,
+    loops,
+    products,
+    random,
+    reductions,
+    rewrites,
+    shapes,
+    windows,
+)
+from jplace._offload.rules.index import Index
+
+if TYPE_CHECKING:
+    from jplace._offload.passes.lower import Lowering
+
+_FLOPS_AN_ELEMENT = 8
+_TRIPS_OF_A_WHILE = 100  # A guess, for weighing a recomputation.
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    CHEAP = enum.auto()  # It costs no more than reading its operands, so it may be done twice.
+    PRODUCT = enum.auto()
+    SHRINKS = enum.auto()  # A reduction.
+    REPEATS = enum.auto()  # Its output is a pattern, which XLA never stores.
+    TOUCHES_PART = enum.auto()  # Of its first operand, it reads or writes only some.
+    ELEMENTWISE = enum.auto()  # Its output may overwrite any operand of its type.
+    UPDATES = enum.auto()  # Its output may overwrite its first operand.
+
+
+def _elementwise_flops(node: Node) -> float:
+    return _FLOPS_AN_ELEMENT * max(value.size for value in (*node.inputs, *node.outputs))
+
+
+class Rule(NamedTuple):
+    indices: Callable[[Node], list[Index]] = lambda _: []
+    traits: Trait = Trait.NONE
+    flops: Callable[[Node], float] = _elementwise_flops
+    # Adds simpler nodes in its place and gives their outputs, or gives None.
+    rewrite: "Callable[[Lowering, Node, Limits], Sequence[Value] | None] | None" = None
+    # The same as a view, or as an op of the host. It too may give None.
+    on_host: "Callable[[Lowering, Node], Value | None] | None" = None
+
+
+def rule_of(node: Node) -> Rule:
+    return RULES.get(node.op.name, _WHOLE) if node.op.runs is Runs.ON_DEVICE else _WHOLE
+
+
+def has(node: Node, traits: Trait) -> bool:
+    """Whether it has any of them."""
+    return bool(rule_of(node).traits & traits)
+
+
+def indices_of(node: Node) -> list[Index]:
+    """None for a node with effects, which must happen once."""
+    if node.op.has_effects or not all(value.nbytes for value in (*node.inputs, *node.outputs)):
+        return []
+    found = rule_of(node).indices(node)
+    return [x for x in found if x.size > 1 or any(x.shifts(node, n) for n in x.inputs)]
+
+
+def has_any_tile(node: Node, output: Value, limits: Limits) -> bool:
+    """Whether a tile of that output, along any axis, needs only tiles of the largest operands."""
+    large = {n for n, value in enumerate(node.inputs) if not limits.can_hold(value)}
+    usable = (x for x in indices_of(node) if large <= x.inputs.keys() and not x.is_exact)
+    spans = filter(None, (index.outputs.get(node.outputs.index(output)) for index in usable))
+    return {n for n, length in enumerate(output.shape) if length > 1} <= {x.axis for x in spans}
+
+
+def flops_of(node: Node) -> float:
+    return rule_of(node).flops(node)
+
+
+def _loop_flops(node: Node) -> float:
+    trip = max(sum(map(flops_of, body.nodes)) for body in node.loop.bodies)
+    return trip * (node.loop.trips or _TRIPS_OF_A_WHILE)
+
+
+def _cubic_flops(node: Node) -> float:
+    return 4 * max(value.size for value in node.inputs) * min(node.inputs[0].shape[-2:])
+
+
+def _sorting_flops(node: Node) -> float:
+    return _elementwise_flops(node) * math.log2(max((2, *node.inputs[0].shape)))
+
+
+def _rows(names: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(names.split(), rule)
+
+
+_WHOLE = Rule()
+_MOVES = Trait.CHEAP
+_POINTWISE = Rule(shapes.elementwise, Trait.CHEAP | Trait.ELEMENTWISE)
+_UPDATING = Trait.CHEAP | Trait.UPDATES | Trait.TOUCHES_PART
+
+RULES: dict[str, Rule] = {
+    **_rows(
+        """
+        abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi
+        bessel_i0e bessel_i1e cbrt ceil clamp clz complex conj convert_element_type copy cos cosh
+        cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd ge gt
+        igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma log log1p log2
+        log2p1 logistic lt lt_to max min mul mulhi ne neg nextafter not one_minus_square or
+        polygamma polynomial population_count pow random_clone random_gamma_grad real
+        reduce_precision regularized_incomplete_beta rem round rsqrt select_n shift_left
+        shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan tanh
+        tanpi xla_metadata_value xor zeta
+        """,
+        _POINTWISE,
+    ),
+    **_rows("threefry2x32 threefry4x32 philox2x32 philox4x32", Rule(shapes.elementwise)),
+    "optimization_barrier": _POINTWISE._replace(indices=shapes.barrier, rewrite=rewrites.barrier),
+    # Rearranging.
+    "bitcast_convert_type": Rule(shapes.common_axes, _MOVES),
+    "broadcast_in_dim": Rule(shapes.broadcast, _MOVES | Trait.REPEATS, rewrite=rewrites.broadcast),
+    "concatenate": Rule(
+        shapes.concatenate,
+        _MOVES,
+        rewrite=rewrites.concatenate,
+        on_host=rewrites.concatenate_on_host,
+    ),
+    "iota": Rule(shapes.iota, _MOVES | Trait.REPEATS),
+    "pad": Rule(windows.pad, _MOVES),
+    "reshape": Rule(
+        shapes.reshape, _MOVES, rewrite=rewrites.reshape, on_host=rewrites.reshape_on_host
+    ),
+    "rev": Rule(shapes.but_for("dimensions"), _MOVES, on_host=rewrites.reverse_on_host),
+    "slice": Rule(windows.strided_slice, _MOVES),
+    "transpose": Rule(shapes.transpose, _MOVES, rewrite=rewrites.transpose),
+    **_rows("empty empty2 zeros", Rule(shapes.zeros, _MOVES | Trait.REPEATS)),
+    # Indexing.
+    "dynamic_slice": Rule(
+        indexing.dynamic_slice,
+        _MOVES | Trait.TOUCHES_PART,
+        rewrite=rewrites.dynamic_slice,
+        on_host=rewrites.window_on_host,
+    ),
+    "dynamic_update_slice": Rule(indexing.dynamic_update, _UPDATING),
+    "gather": Rule(indexing.gather, Trait.TOUCHES_PART, rewrite=rewrites.gather),
+    **_rows(
+        "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub",
+        Rule(indexing.scatter, _UPDATING),
+    ),
+    # Reducing.
+    "argmax": Rule(reductions.arg_reduction(lax.reduce_max, lax.gt)),
+    "argmin": Rule(reductions.arg_reduction(lax.reduce_min, lax.lt)),
+    "reduce": Rule(reductions.custom_reduction, Trait.SHRINKS),
+    "reduce_and": Rule(reductions.reduction(lax.bitwise_and), Trait.SHRINKS),
+    "reduce_max": Rule(reductions.reduction(lax.max), Trait.SHRINKS),
+    "reduce_min": Rule(reductions.reduction(lax.min), Trait.SHRINKS),
+    "reduce_or": Rule(reductions.reduction(lax.bitwise_or), Trait.SHRINKS),
+    "reduce_prod": Rule(reductions.reduction(lax.mul), Trait.SHRINKS),
+    "reduce_sum": Rule(reductions.reduction(lax.add), Trait.SHRINKS),
+    "reduce_xor": Rule(reductions.reduction(lax.bitwise_xor), Trait.SHRINKS),
+    "cumlogsumexp": Rule(reductions.cumulative(jnp.logaddexp)),
+    "cummax": Rule(reductions.cumulative(lax.max)),
+    "cummin": Rule(reductions.cumulative(lax.min)),
+    "cumprod": Rule(reductions.cumulative(lax.mul)),
+    "cumsum": Rule(reductions.cumulative(lax.add)),
+    "approx_top_k": Rule(shapes.but_for("reduction_dimension"), flops=_sorting_flops),
+    "sort": Rule(shapes.but_for("dimension"), flops=_sorting_flops),
+    "top_k": Rule(reductions.top_k, flops=_sorting_flops),
+    # Products and windows.
+    "conv_general_dilated": Rule(windows.convolution, Trait.PRODUCT, windows.convolution_flops),
+    "dot_general": Rule(products.dot, Trait.PRODUCT, products.dot_flops, rewrites.dot),
+    "ragged_dot_general": Rule(products.ragged_dot, Trait.PRODUCT, products.ragged_dot_flops),
+    "reduce_window": Rule(windows.pooling(None)),
+    "reduce_window_max": Rule(windows.pooling(windows.lowest)),
+    "reduce_window_min": Rule(windows.pooling(windows.highest)),
+    "reduce_window_sum": Rule(windows.pooling(lambda _: 0)),
+    "select_and_gather_add": Rule(windows.pooling_tangent),
+    "select_and_scatter_add": Rule(windows.pooling_gradient),
+    # Transforms and factorizations.
+    "fft": Rule(shapes.fft, flops=_sorting_flops),
+    "lu_pivots_to_permutation": Rule(shapes.batched(1)),
+    **_rows(
+        """
+        cholesky cholesky_update eig eigh geqp3 geqrf hessenberg householder_product lu qr schur
+        svd symmetric_product tridiagonal
+        """,
+        Rule(shapes.batched(2), flops=_cubic_flops),
+    ),
+    **_rows("ormqr triangular_solve tridiagonal_solve", Rule(shapes.solve, flops=_cubic_flops)),
+    # Random numbers.
+    **_rows("random_bits random_split", Rule(random.bits)),
+    "random_fold_in": Rule(random.folded_in),
+    **_rows("random_gamma random_poisson random_seed raw_bits", Rule(random.by_key)),
+    **_rows("random_unwrap random_wrap", Rule(shapes.common_axes, _MOVES)),
+    "loop": Rule(functools.partial(loops.indices, indices_of), flops=_loop_flops),
+}
+
+# Why each of JAX's other primitives has no row. `lower` leaves none of the calls and loops.
+REASONS = {
+    "Only its author knows which of its elements depend on which.": """
+        call_exported cudnn_fusion custom_partitioning ffi_call pallas_call pure_callback
+        dot_product_attention_bwd dot_product_attention_bwd_wrapper dot_product_attention_fp8_bwd
+        dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd
+        dot_product_attention_fp8_fwd_wrapper dot_product_attention_fwd
+        dot_product_attention_fwd_wrapper
+        """,
+    "Its operands are in a card's own layout of blocks and scales.": """
+        dot_general_ext scaled_dot scaled_matmul scaled_matmul_wrapper
+        """,
+    "It is an effect, which must happen once and in order.": """
+        check dce_sink debug_callback debug_print inspect_sharding io_callback log_extend log_read
+        new_log shape_assertion
+        """,
+    "Its numbers depend on the shape of the whole array.": "rng_bit_generator rng_uniform",
+    "It reads or writes a Ref, with indices in a form that JAX keeps private.": """
+        accum_grad_in_ref addupdate box_get box_set broadcast_to core_map create_linear empty_ref
+        free_ref get new_box pin run_state swap unpin
+        """,
+    "It asks XLA for a layout, memory or metadata of the whole array.": """
+        layout_constraint relayout reshard with_memory_space_constraint xla_metadata_call
+        """,
+    "It has no array to cut.": """
+        after_all axis_index create_token dim_as_value dimension_size platform_index
+        """,
+    "It needs several devices, which offload refuses.": """
+        all_gather all_gather_done all_gather_invariant all_gather_reduced all_gather_reduced_start
+        all_gather_start all_to_all all_to_all_done all_to_all_start pbroadcast pbroadcast_done
+        pbroadcast_dynamic pbroadcast_start pmax pmax_scatter pmin pmin_scatter ppermute
+        ppermute_done ppermute_start precv preduced psend psum psum_done psum_invariant
+        psum_invariant_start psum_start pvary pxor ragged_all_to_all reduce_scatter
+        reduce_scatter_done reduce_scatter_start reduced_vary_cast reduced_vary_cast_p shard_map
+        unreduced_pmax unreduced_pmin unreduced_psum unreduced_psum_start unreduced_reduce_scatter
+        unreduced_reduce_scatter_start vary_unreduced_cast vary_unreduced_cast_p
+        """,
+    "JAX uses it only while it transforms or lowers a program.": """
+        call call_hi_primitive_linearized custom_jvp_call_jaxpr custom_lin
+        dynamic_update_slice_async_done dynamic_update_slice_async_start from_edtype iota_2x32_shape
+        select_and_scatter stage tie to_edtype unreachable zeros_like
+        """,
+}

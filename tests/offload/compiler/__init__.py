@@ -1,0 +1,1 @@
+"""Tests of the passes, the rules and the loops that they make."""
