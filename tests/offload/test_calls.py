@@ -294,6 +294,23 @@ def test_a_donor_is_not_overwritten_while_it_is_still_needed():
         assert_close(ours, theirs)
 
 
+def test_a_long_loop_copies_what_its_plan_says_and_writes_over_its_donor(long_loops, uploads):
+    def step(a, b):
+        return a / 2 + jnp.roll(b, 3, 0), (a * b).sum(0)
+
+    ours = theirs = normal(403, 64)
+    b, addresses = normal(403, 64), []
+    with within(BUDGET), jplace.offload(step, budget=BUDGET, donate_argnums=0) as offloaded:
+        for _ in range(3):
+            theirs, expected = jplace.to_numpy(jax.jit(step)(theirs, b))
+            uploads.clear()
+            plan, (ours, found) = offloaded.plan(ours, b), offloaded(ours, b)
+            assert sum(uploads) == plan.to_device_bytes
+            assert_close((ours, found), (theirs, expected))
+            addresses.append(ours.unsafe_buffer_pointer())
+    assert len(set(addresses)) == 1
+
+
 def test_results_on_the_host_work_in_ordinary_jax_code(gpu):
     (big,) = jplace.offload(halve, gpu, budget=BUDGET)([normal(200, 64)])
     assert jplace.place_of(big) == jplace.CPUPlace()

@@ -104,7 +104,7 @@ def test_offload_on_a_small_card_that_tunes():
         whole = jplace.offload(gram, budget="8GiB").plan(points)
         assert whole.peak_bytes > 400 * MIB and UNTUNED in repr(whole)
         with pytest.raises(jplace.OutOfMemoryError, match="would do"):
-            jplace.offload(lambda x: jnp.fft.fft(x @ x.T), budget="256MiB").plan(points)
+            jplace.offload(lambda x: jnp.fft.fft2(x @ x.T), budget="256MiB").plan(points)
 
         # One that XLA fuses away leaves one program, which is tuned.
         def fused(x):

@@ -1,5 +1,6 @@
 """The indices of slices, updates, gathers and scatters. Their tiles only select, so bits stay."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jplace._offload.ir import boxes, ops
-from jplace._offload.ir.graph import Home, Node
+from jplace._offload.ir.graph import Home, Node, Value
 from jplace._offload.rules.index import (
     Index,
     Span,
@@ -36,8 +37,20 @@ def _corner(tile: Tile, sizes: Sequence[int]) -> list[Any]:
     return [jnp.clip(signed(x), 0, n - size).astype(tile.start.dtype) for x, n, size in axes]
 
 
+def _in_tile(corner: list[Any], axis: int) -> list[Any]:
+    """XLA in JAX 0.10 merges a slice of a slice, and then does not clamp its start to the tile."""
+    return [jnp.zeros_like(start) if n == axis else start for n, start in enumerate(corner)]
+
+
 def _slice(array: Any, starts: Sequence[Any], sizes: Sequence[int]) -> Any:
     return lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+
+
+def _from_zero(tile: Tile, axis: int) -> list[Value]:
+    """The operands of a slice or update that takes all of that axis."""
+    operands, position = list(tile.inputs), axis - len(tile.shape())
+    operands[position] = ops.literal(0, operands[position].dtype)
+    return operands
 
 
 def _update(array: Any, part: Any, starts: Sequence[Any]) -> Any:
@@ -58,8 +71,7 @@ def dynamic_slice(node: Node) -> list[Index]:
         if box is not None:
             own = (*box[:axis], (0, tile.length), *box[axis + 1 :])
             return [tile.to.window(tile.inputs[0], own)]
-        # A start along this axis is clamped to zero.
-        return tile.to.add(ops.window(tile.shape()), tile.inputs, tile.outputs())
+        return tile.to.add(ops.window(tile.shape()), _from_zero(tile, axis), tile.outputs())
 
     def from_whole(axis: int, tile: Tile) -> list[Any]:
         corner = _corner(tile, output.shape)
@@ -68,7 +80,8 @@ def dynamic_slice(node: Node) -> list[Index]:
 
     def searching(axis: int, tile: Tile) -> list[Any]:
         corner = _corner(tile, output.shape)
-        rows = _slice(tile.inputs[0], corner, boxes.resized(output.shape, axis, tile.length))
+        sizes = boxes.resized(output.shape, axis, tile.length)
+        rows = _slice(tile.inputs[0], _in_tile(corner, axis), sizes)
         return [_overlaid(tile.state[0], rows, axis, corner[axis] - tile.start)]
 
     found = []
@@ -80,7 +93,7 @@ def dynamic_slice(node: Node) -> list[Index]:
         if box is not None or size == operand.shape[axis]:
             start = 0 if box is None else box[axis][0]
             rows = {0: Span(axis, 1, start, start)}
-            found.append(Index(size, rows, span, lambda x, axis=axis: from_tile(axis, x)))  # type: ignore[misc]
+            found.append(Index(size, rows, span, functools.partial(from_tile, axis)))
         elif operand.home is not Home.DEVICE:
             tile = in_jax(searching, axis)
             found += [offset, Index(operand.shape[axis], span, {}, tile, state=[output.like()])]
@@ -97,8 +110,12 @@ def dynamic_update(node: Node) -> list[Index]:
 
     def overlaid(axis: int, tile: Tile) -> list[Any]:
         corner, (array, above) = _corner(tile, part.shape), tile.inputs[:2]
-        below = _slice(array, corner, boxes.resized(part.shape, axis, tile.length))
-        return [_update(array, _overlaid(below, above, axis, tile.start - corner[axis]), corner)]
+        own = _in_tile(corner, axis)
+        below = _slice(array, own, boxes.resized(part.shape, axis, tile.length))
+        return [_update(array, _overlaid(below, above, axis, tile.start - corner[axis]), own)]
+
+    def aligned(axis: int, tile: Tile) -> list[Any]:
+        return tile.to.add(node.op, _from_zero(tile, axis), tile.outputs())
 
     found = []
     for axis, size in enumerate(operand.shape):
@@ -106,7 +123,7 @@ def dynamic_update(node: Node) -> list[Index]:
         if operand.home is Home.DEVICE or not is_full:
             found.append(Index(part.shape[axis], {1: span}, {}, in_jax(by_parts, axis), {0: 0}))
         if operand.home is not Home.DEVICE:
-            tile = None if is_full else in_jax(overlaid, axis)
+            tile = functools.partial(aligned, axis) if is_full else in_jax(overlaid, axis)
             found.append(Index(size, {0: span, 1: span} if is_full else {0: span}, {0: span}, tile))
     return found
 
@@ -218,5 +235,6 @@ def _scattered_into_tile(axis: int, size: int, tile: Tile) -> list[Any]:
 
     indices = _column(indices, numbers.scatter_dims_to_operand_dims.index(axis), moved)
     promises = {"indices_are_sorted": False, "unique_indices": False}
+    array = lax.optimization_barrier(array)  # XLA slices it for a lone update: see `_in_tile`.
     (found,) = tile.apply(array, indices, updates, mode=_Mode.FILL_OR_DROP, **promises)
     return [lax.slice_in_dim(found, size - 1, size - 1 + tile.length, axis=axis)]

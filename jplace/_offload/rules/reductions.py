@@ -78,7 +78,10 @@ def arg_reduction(extreme: Callable[..., Any], beats: Combine) -> Indices:
 
     def step(tile: Tile) -> list[Any]:
         (array,), (position, best) = tile.inputs, tile.state
-        own = extreme(array, tile.node.op.params["axes"])
+        own = extreme(array, axes := tile.node.op.params["axes"])
+        if jnp.issubdtype(own.dtype, jnp.floating):  # XLA's CPU maximum can lose a NaN.
+            has_nan = lax.reduce_or(lax.ne(array, array), axes)
+            own = lax.select(has_nan, jnp.full_like(own, jnp.nan), own)
         wins = tile.is_first | beats(own, best) | (lax.ne(own, own) & lax.eq(best, best))
         found = tile.apply(array)[0] + lax.convert_element_type(tile.start, position.dtype)
         return [lax.select(wins, found, position), lax.select(wins, own, best)]

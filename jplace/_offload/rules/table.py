@@ -65,11 +65,20 @@ def has(node: Node, traits: Trait) -> bool:
 
 
 def indices_of(node: Node) -> list[Index]:
-    """None for a node with effects, which must happen once."""
-    if node.op.has_effects or not all(value.nbytes for value in (*node.inputs, *node.outputs)):
+    """Effects must happen once and in order, which only a scan's own steps see to."""
+
+    def is_usable(index: Index) -> bool:
+        cut = *(node.inputs[n] for n in index.inputs), *(node.outputs[n] for n in index.outputs)
+        is_long = index.size > 1 or any(index.shifts(node, n) for n in index.inputs)
+        return (
+            is_long
+            and all(x.nbytes for x in cut)
+            and (bool(index.direction) or not node.op.has_effects)
+        )
+
+    if node.op.loop is None and not all(x.nbytes for x in (*node.inputs, *node.outputs)):
         return []
-    found = rule_of(node).indices(node)
-    return [x for x in found if x.size > 1 or any(x.shifts(node, n) for n in x.inputs)]
+    return list(filter(is_usable, rule_of(node).indices(node)))
 
 
 def has_any_tile(node: Node, output: Value, limits: Limits) -> bool:

@@ -165,10 +165,11 @@ OPERATIONS = {
     "dynamic slices": lambda a: (
         lax.dynamic_slice(a, (start(a), start(a) + 500), (len(a) - 3, 4)),
         lax.dynamic_slice_in_dim(a, start(a).astype(np.uint8), 2),
+        lax.dynamic_slice(a, (start(a) + 1, start(a) + 2), (3, a.shape[1])),
     ),
     "dynamic updates": lambda a: (
         lax.dynamic_update_slice(a, a[3:, :4] * 2, (start(a), start(a) + 500)),
-        lax.dynamic_update_slice_in_dim(a, a[:2] * 2, start(a) + 3, 0),
+        lax.dynamic_update_slice(a, a[:2] * 2, (start(a) + 3, start(a) + 2)),
     ),
     "gathers": lambda a: (
         jnp.take(a, AT, 0, fill_value=7),
@@ -232,5 +233,6 @@ OPERATIONS = {
     "loop that numbers its rows": numbered_rows,
     "cond": lambda a: lax.cond(start(a) > 1, lambda: jnp.sin(a), lambda: jnp.cumsum(a, 1)),
 }
-# XLA's GPU client takes these from cuDNN, cuFFT and cuSOLVER, which the stand-in lacks.
-NEED_LIBRARIES = {"fft", "solves", "factorizations", *(x for x in OPERATIONS if "convolution" in x)}
+# XLA's GPU client takes these from cuDNN, cuFFT, cuSOLVER and CUB, which the stand-in lacks.
+NEED_LIBRARIES = {"fft", "solves", "factorizations", "top_k"}
+NEED_LIBRARIES |= {name for name in OPERATIONS if "convolution" in name}

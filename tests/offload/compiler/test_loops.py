@@ -7,9 +7,9 @@ import pytest
 from jax import lax
 
 import jplace
-from jplace._offload.passes import unroll
 from jplace._offload.passes.fusion import block
 from tests.offload.compiler.operations import NEED_LIBRARIES, OPERATIONS
+from tests.offload.compiler.programs import intermediates
 from tests.offload.support import (
     assert_close,
     check,
@@ -107,13 +107,13 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", slow_after(3, list(CHAINS)))
 def test_a_chain_from_small_arrays_to_small_ones_sends_nothing_to_the_host(name):
-    if name == "convolutions" and controls.ACTIVE:
-        pytest.skip("XLA's GPU convolutions need cuDNN")
+    if name in ("convolutions", "neighbours") and controls.ACTIVE:
+        pytest.skip("the stand-in has no CUDA libraries")
     plan = check(CHAINS[name], X, Y, V, budget=BUDGET, tolerance=1e-3)
     assert moved(plan) <= nbytes(X, Y, V, jax.eval_shape(CHAINS[name], X, Y, V))
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", slow_after(3, list(CHAINS)))
 def test_its_plan_is_no_longer_for_terabytes(name):
     def plan(rows, columns, budget):
         types = shaped(rows, 3), shaped(columns, 3), shaped(columns)
@@ -166,13 +166,26 @@ def recurrent(w, rows, reverse=False):
     return lax.scan(lambda h, row: (h := jnp.tanh(h @ w + row), h), rows[0], rows, reverse=reverse)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", slow_after(1, [False, True]))
 def test_a_scan_over_many_host_rows_takes_as_many_in_a_launch_as_fit(reverse):
     w, rows = normal(16, 16) / 2, normal(10_007, 16) * 50
     expected = jplace.to_numpy(jax.jit(recurrent, static_argnums=2)(w, rows, reverse))
     with within(MIB) as launches, jplace.offload(recurrent, budget=MIB, static_argnums=2) as f:
         assert_close(f(w, rows, reverse), expected)
     assert len(launches) < 30
+
+
+def test_such_a_scan_calls_back_once_for_each_row_and_in_order():
+    def function(rows):
+        def step(_, row):
+            return jax.debug.callback(lambda x: seen.append(int(x)), row[0], ordered=True), None
+
+        lax.scan(step, None, rows)
+
+    seen, rows = [], np.arange(301 * 256, dtype=np.int32).reshape(301, 256)
+    with within(BUDGET) as launches:
+        jplace.offload(function, budget=BUDGET)(rows)
+    assert seen == rows[:, 0].tolist() and len(launches) < 30
 
 
 def test_a_donated_array_on_the_place_is_carried_through_such_a_scan(gpu):
@@ -200,29 +213,6 @@ def test_a_large_value_is_stored_before_the_array_that_it_reads_is_overwritten(g
         assert_close(offloaded(placed, x), expected)
 
 
-@pytest.fixture
-def long_loops(monkeypatch):
-    """Every loop that streams is launched as one of thousands of trips would be."""
-    monkeypatch.setattr(unroll, "_MOST_TRIPS", 1)
-
-
-def test_a_long_loop_copies_what_its_plan_says_and_writes_over_its_donor(long_loops, uploads):
-    def step(a, b):
-        return a / 2 + jnp.roll(b, 3, 0), (a * b).sum(0)
-
-    ours = theirs = normal(1003, 64)
-    b, addresses = normal(1003, 64), []
-    with within(BUDGET), jplace.offload(step, budget=BUDGET, donate_argnums=0) as offloaded:
-        for _ in range(3):
-            theirs, expected = jplace.to_numpy(jax.jit(step)(theirs, b))
-            uploads.clear()
-            plan, (ours, found) = offloaded.plan(ours, b), offloaded(ours, b)
-            assert sum(uploads) == plan.to_device_bytes
-            assert_close((ours, found), (theirs, expected))
-            addresses.append(ours.unsafe_buffer_pointer())
-    assert len(set(addresses)) == 1
-
-
 def test_a_long_loop_sends_the_next_slice_before_it_launches_a_trip(long_loops, uploads):
     a, sent = normal(1000, 64), []
     with jplace.offload(jnp.sin, budget=BUDGET) as offloaded, pytest.MonkeyPatch.context() as patch:
@@ -248,6 +238,7 @@ def test_operations_on_a_host_array_in_long_loops(name, long_loops):
     check(OPERATIONS[name], normal(211, 157) * 9, budget=BUDGET // 2, tolerance=1e-3)
 
 
+@pytest.mark.skipif(controls.ACTIVE, reason="the stand-in cannot sort long rows")
 def test_a_loop_that_xla_finds_too_large_gets_a_smaller_block(monkeypatch):
     """The estimate of what is alive is made ten times too low."""
     alive = block._alive
@@ -258,7 +249,7 @@ def test_a_loop_that_xla_finds_too_large_gets_a_smaller_block(monkeypatch):
 
 def test_a_nan_inside_a_loop_is_traced_to_its_operation():
     with jax.debug_nans(), pytest.raises(FloatingPointError, match=r"in sqrt at .*test_loops"):
-        jplace.offload(lambda x, y: jnp.sqrt(x @ y.T).max(1), budget=BUDGET)(X, Y)
+        jplace.offload(lambda x, y: jnp.sqrt(x @ y.T).sum(1), budget=BUDGET)(X, Y)
 
 
 def shifted(x):
@@ -278,11 +269,12 @@ def unrolled_stencils(x):
 
 
 @pytest.mark.parametrize(
-    "function", [shifted, unrolled_stencils, lambda x: lax.fori_loop(0, 10**6, stencil, x)]
+    "function",
+    slow_after(1, [lambda x: lax.fori_loop(0, 10**6, stencil, x), shifted, unrolled_stencils]),
 )
 def test_a_plan_grows_with_the_program_and_not_with_its_trips_or_offsets(function):
     x = shaped(1024, 1024)
     with planning_only() as programs:
         jplace.offload(function, budget=2 * MIB).plan(x)
-    length = sum(line.count("=") for line in str(jax.make_jaxpr(function)(x)).splitlines())
-    assert len(repr(programs[-1].graph).splitlines()) < 10_000 + 20 * length
+    operations = len(list(intermediates(jax.make_jaxpr(function)(x).jaxpr)))
+    assert len(programs[-1].graph.nodes) < 12_000 + 10 * operations  # Short loops are unrolled.

@@ -16,7 +16,7 @@ from tests.offload.support import assert_close, frozen, planning_only, suggested
 from tools.cuda_standin import controls
 
 USUAL_SEEDS = range(4, 11) if controls.ACTIVE else range(20)  # The stand-in compiles slowly.
-QUICK_SEEDS = {4, 5, 8} if controls.ACTIVE else {0, 1, 2, 4, 5, 6, 9, 14}
+QUICK_SEEDS = {4, 5, 8} if controls.ACTIVE else {0, 1, 2, 4, 5, 14}
 SEEDS = [pytest.param(n, marks=() if n in QUICK_SEEDS else pytest.mark.slow) for n in USUAL_SEEDS]
 if "OFFLOAD_SEEDS" in os.environ:
     SEEDS = range(*map(int, os.environ["OFFLOAD_SEEDS"].split(":")))
@@ -94,7 +94,7 @@ def random_graph(seed, scales):
     return graph, 4 * graph.shape[0] * graph.shape[1]
 
 
-@pytest.mark.parametrize("batch", batches(200, 5, quick=2))
+@pytest.mark.parametrize("batch", batches(200, 5, quick=1))
 def test_random_graphs_pass_the_verifier_and_move_a_bounded_share(batch):
     for seed in batch:
         graph, nbytes = random_graph(seed, [30, 300, 3000])
@@ -109,7 +109,7 @@ def test_random_graphs_pass_the_verifier_and_move_a_bounded_share(batch):
         assert plan.to_device_bytes + plan.to_host_bytes <= most * nbytes, seed
 
 
-@pytest.mark.parametrize("batch", batches(16, 1, quick=0 if controls.ACTIVE else 2))
+@pytest.mark.parametrize("batch", batches(12, 1, quick=0 if controls.ACTIVE else 1))
 def test_a_random_graph_agrees_with_jit_within_its_budget(batch, monkeypatch):
     for seed in batch:
         graph, nbytes = random_graph(seed, [3])

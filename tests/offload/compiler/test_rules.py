@@ -35,11 +35,7 @@ def unexplained_primitives():
         *jaxprs.WRAPPERS,
         *jaxprs.EXPANDED,
     }
-    return {
-        each.name
-        for each in gc.get_objects()
-        if type(each) is Primitive or issubclass(type(each), Primitive)
-    } - known
+    return {x.name for x in gc.get_objects() if issubclass(type(x), Primitive)} - known
 
 
 def test_every_primitive_has_a_rule_or_a_reason():
@@ -71,7 +67,18 @@ def in_a_loop(node, index, monkeypatch):
         )
 
 
-@pytest.mark.parametrize("name", OPERATIONS)
+# Between them they use most lines of the rules.
+QUICK = """
+    argmax, cumulative sums, custom reduction, dynamic slices, dynamic updates, gathers of slices,
+    max pooling, pads, products, ragged product, scatters of slices, strided convolution,
+    strided slices, top_k, while under vmap
+    """
+QUICK = {name.strip() for name in QUICK.split(",")}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in OPERATIONS]
+)
 def test_the_tiles_of_each_index_make_up_the_whole(name, monkeypatch):
     if name in NEED_LIBRARIES and controls.ACTIVE:
         pytest.skip("the stand-in has no CUDA libraries")
@@ -84,9 +91,8 @@ def test_the_tiles_of_each_index_make_up_the_whole(name, monkeypatch):
     for node in graph.nodes:
         is_new = (kind := (node.op.name, node.op.key, *map(repr, node.inputs))) not in seen
         seen.add(kind)
-        if (
-            is_new and not table.has(node, table.Trait.ELEMENTWISE | table.Trait.REPEATS)
-        ) or node.op.name == "iota":
+        is_trivial = table.has(node, table.Trait.ELEMENTWISE | table.Trait.REPEATS)
+        if is_new and (not is_trivial or node.op.name == "iota"):
             loops[node] = [in_a_loop(node, x, monkeypatch) for x in table.indices_of(node)]
     cut = [each for found in loops.values() for _, each in found]
     assert any(node.op.loop for each in cut for node in each.nodes)
@@ -113,7 +119,7 @@ def test_the_tiles_of_each_index_make_up_the_whole(name, monkeypatch):
         assert_close(tiled, whole)
 
 
-@pytest.mark.parametrize("dtype", slow_after(2, [np.uint32, np.uint64, np.uint16, np.uint8]))
+@pytest.mark.parametrize("dtype", slow_after(1, [np.uint32, np.uint64, np.uint16, np.uint8]))
 def test_random_bits_equal_jits(dtype):
     def draw(key):
         return jax.random.bits(key, (5, 301, 67), dtype), jax.random.bits(key, (70_001,), dtype)
@@ -142,7 +148,7 @@ def test_random_bits_are_refused_if_jax_draws_them_otherwise(monkeypatch):
         )
 
 
-@pytest.mark.parametrize("kind", ["rbg", "not partitionable"])
+@pytest.mark.parametrize("kind", slow_after(1, ["rbg", "not partitionable"]))
 def test_other_generators_stay_whole(kind):
     def draw(key):
         return jax.vmap(lambda key: jax.random.bits(key, (3000,)))(jax.random.split(key, 4)).max(0)

@@ -58,11 +58,9 @@ def choose_held(operands: Operands, pending: Pending, most: float | None = None)
                 left, allowance = left - nbytes, allowance - nbytes
 
     take(operands.carried, left)
-    whole = {
-        value for value in operands.whole if value.nbytes <= limits.kept or not value.device_bytes
-    }
-    if sum(map(limits.bytes_to_hold, whole)) <= left:
-        take((x for x in operands.whole if x in whole), left)
+    whole = [value for value in operands.whole if value.device_bytes <= limits.kept]
+    if sum(map(limits.bytes_to_hold, set(whole))) <= left:
+        take(whole, left)
     else:  # The body's own plan then streams the weights, and keeps as many as it can.
         take((x for x in operands.whole if not x.is_on_host), limits.tile)
     ports = (*operands.sliced, *operands.stacked)
@@ -71,9 +69,8 @@ def choose_held(operands: Operands, pending: Pending, most: float | None = None)
     take((x for x in operands.stacked if x in pending.on_device), left)
     if held.issuperset((*operands.carried, *operands.whole, *operands.sliced)):
         # Otherwise the host launches each trip anyway, and each part can then stay or leave.
-        take(
-            (x for x in operands.stacked if limits.can_hold(x) and x not in pending.returned), left
-        )
+        used = (value for value in operands.stacked if value not in pending.returned)
+        take(filter(limits.can_hold, used), left)
     return held
 
 
@@ -112,11 +109,7 @@ class Holder:
         """Returns the new node, which the caller appends."""
         to, node, loop = self.to, self.node, self.node.loop
         inputs, carries = list(node.inputs), dict(loop.carries)
-        is_own = {
-            n: x in self.exclusive and inputs.count(x) == 1
-            for n, x in enumerate(inputs)
-            if n in carries.values()
-        }
+        is_own = {n: inputs[n] in self.exclusive for n in carries.values()}
         for n, value in enumerate(node.outputs):
             if value in to.overwrites:
                 is_own[carries.setdefault(n, inputs.index(to.overwrites[value]))] = True
@@ -173,11 +166,8 @@ class Holder:
             elif n in loop.slices or n in carries.values():
                 inputs.append(body.inputs[n].like(Home.HOST))
             else:  # It is the same in each trip, but a branch's weights stay between calls.
-                inputs.append(
-                    value.like(
-                        Home.STABLE if value.home is Home.STABLE or not loop.picks else Home.HOST
-                    )
-                )
+                is_stable = value.home is Home.STABLE or not loop.picks
+                inputs.append(value.like(Home.STABLE if is_stable else Home.HOST))
         for n, value in enumerate(inputs[: len(node.inputs)]):
             is_sliced = n in loop.slices and is_held[n]
             operands.append(

@@ -27,17 +27,17 @@ def fuse(graph: Graph, limits: Limits, bound: Bound) -> Graph:
     sweep = _Sweep(graph, limits, bound)
     for node in graph.nodes:
         sweep.visit(node)
-    return sweep.to.graph(
-        graph.inputs, graph.giving(map(sweep.pending.actual, graph.result_values()))
-    )
+    results = graph.giving(map(sweep.pending.actual, graph.result_values()))
+    return sweep.to.graph(graph.inputs, results)
 
 
 class _Sweep:
     def __init__(self, graph: Graph, limits: Limits, bound: Bound) -> None:
         self.to, self.pending = Lowering(limits.platform), Pending(graph, limits)
         self._graph, self._limits, self._bound = graph, limits, bound
-        self._uses = collections.Counter(x for node in graph.nodes for x in node.inputs)
-        self._uses.update(graph.result_values())
+        uses = collections.Counter(x for node in graph.nodes for x in node.inputs)
+        uses.update(graph.result_values())
+        self._shared = {*graph.inputs, *(value for value, count in uses.items() if count > 1)}
 
     def visit(self, node: Node) -> None:
         if node in self.pending.done or (self._moves_host_data(node) and self._add_on_host(node)):
@@ -88,6 +88,7 @@ class _Sweep:
         self._begin(node, node.inputs)
         if (made := on_host(self.to, node.on(map(self.pending.actual, node.inputs)))) is not None:
             self.pending.finish([node], {node.outputs[0]: made})
+            self._shared.add(node.outputs[0])  # It may be a part of a join.
         return made is not None
 
     def _endangered(self, node: Node) -> list[Value]:
@@ -119,6 +120,7 @@ class _Sweep:
         return min(found, key=lambda each: (each.cost, each.trips), default=None)
 
     def _blockings(self, node: Node, index: Index) -> Iterator[Blocking]:
+        """If the whole chain gives no loop or a wasteful one, also those that store part of it."""
         limits = self._limits
         cut = (*(node.inputs[n] for n in index.inputs), *(node.outputs[n] for n in index.outputs))
         is_scanned = node.op.loop is not None and index.direction
@@ -129,23 +131,18 @@ class _Sweep:
             region = Region(self.pending, node, index, most_shifts, repeats=repeats)
             if (blocking := choose_block(region)) is not None:
                 yield blocking
+            is_wasteful = blocking is None or blocking.layout.resent or blocking.layout.repeated
             if blocking is None and region.shifts > 1:
                 most_shifts = region.shifts // 2
-            elif (
-                repeats
-                and len(region.cuts) > 1
-                and (blocking is None or blocking.layout.resent or blocking.layout.repeated)
-            ):
+            elif repeats and is_wasteful and len(region.cuts) > 1:
                 repeats = False
             else:
                 return
 
     def _beats_leaving_uncut(self, node: Node, blocking: Blocking) -> bool:
         """A user's loop can also stay as it is, with loops inside its body."""
-        index, own = (
-            blocking.layout.region.seed.index,
-            node.on(map(self.pending.actual, node.inputs)),
-        )
+        index = blocking.layout.region.seed.index
+        own = node.on(map(self.pending.actual, node.inputs))
         assert index is not None
         operands = Operands.of(own)
         held = choose_held(operands, self.pending)
@@ -167,11 +164,8 @@ class _Sweep:
         todo = list(inputs)
         while todo:
             value = todo.pop().root
-            if (
-                value not in pending.found
-                and (maker := pending.makers.get(value))
-                and maker not in needed
-            ):
+            maker = None if value in pending.found else pending.makers.get(value)
+            if maker is not None and maker not in needed:
                 needed.add(maker)
                 todo += maker.inputs
         for maker in sorted(needed, key=pending.positions.__getitem__):
@@ -218,12 +212,9 @@ class _Sweep:
     def _add_loop(
         self, node: Node, held: set[Value], given: Sequence[Value], tile: float | None
     ) -> Sequence[Value]:
-        shared = {
-            self.pending.actual(x)
-            for x in given
-            if self._uses[x] > 1 or x.root not in self.pending.found
-        }
-        exclusive = {x for x in node.inputs if x.home is Home.TEMPORARY and x not in shared}
+        shared = {self.pending.actual(value) for value in given if value in self._shared}
+        once = (value for value, count in collections.Counter(node.inputs).items() if count == 1)
+        exclusive = {x for x in once if x.home is Home.TEMPORARY and x not in shared}
         node = Holder(self.to, node, held, exclusive, self._limits, tile, self._bound).add()
         if node.loop.trips == 1 and not node.loop.picks:
             return unrolled(self.to, node)
