@@ -11,8 +11,9 @@ from jplace._offload.passes.fusion.pending import needs_loop
 from jplace._offload.passes.fusion.sweep import fuse
 from jplace._offload.passes.in_place import update_in_place
 from jplace._offload.passes.lower import Lowering
+from jplace._offload.passes.narrow import narrowed
 from jplace._offload.passes.recompute import recompute
-from jplace._offload.rules.table import rule_of
+from jplace._offload.rules.table import Trait, has, rule_of
 
 
 def bound(graph: Graph, limits: Limits) -> Graph:
@@ -39,6 +40,8 @@ class _Rewriter(Lowering):
             node = dataclasses.replace(
                 node, op=loop_op(dataclasses.replace(node.loop, bodies=bodies))
             )
+        if has(node, Trait.SLICES) and (narrower := narrowed(self, node, self._limits)) is not None:
+            return [narrower]
         simpler = rule_of(node).rewrite
         outputs = None if simpler is None else simpler(self, node, self._limits)
         return self.append(node) if outputs is None else outputs

@@ -31,9 +31,18 @@ def recompute(graph: Graph, limits: Limits) -> Graph:
 
 def _to_move(node: Node, makers: Mapping[Value, Node], limits: Limits) -> set[Node]:
     whole = set(Operands.of(node).whole)
+    # Each trip would compute all of a value to gather a few elements. `narrow` sees to a slice.
+    gathered = {
+        outer
+        for body in node.loop.bodies
+        for each in body.nodes
+        if has(each, Trait.TOUCHES_PART) and not has(each, Trait.SLICES | Trait.UPDATES)
+        for outer, inner in zip(node.inputs, body.inputs, strict=False)
+        if inner is each.inputs[0]
+    }
     do_all_fit = sum(map(limits.bytes_to_hold, whole)) <= limits.kept
     moved: set[Node] = set()
-    for value in whole:
+    for value in whole - gathered:
         if not (do_all_fit and limits.can_hold(value)):
             moved |= _cheap_makers(value, makers, limits)
     return moved

@@ -14,6 +14,7 @@ from jplace._offload.ir.limits import Limits
 from jplace._offload.rules import (
     indexing,
     loops,
+    picks,
     products,
     random,
     reductions,
@@ -37,6 +38,7 @@ class Trait(enum.Flag):
     SHRINKS = enum.auto()  # A reduction.
     REPEATS = enum.auto()  # Its output is a pattern, which XLA never stores.
     TOUCHES_PART = enum.auto()  # Of its first operand, it reads or writes only some.
+    SLICES = enum.auto()  # It takes a box of its first operand, at the starts that follow.
     ELEMENTWISE = enum.auto()  # Its output may overwrite any operand of its type.
     UPDATES = enum.auto()  # Its output may overwrite its first operand.
 
@@ -153,16 +155,18 @@ RULES: dict[str, Rule] = {
     # Indexing.
     "dynamic_slice": Rule(
         indexing.dynamic_slice,
-        _MOVES | Trait.TOUCHES_PART,
-        rewrite=rewrites.dynamic_slice,
-        on_host=rewrites.window_on_host,
+        _MOVES | Trait.TOUCHES_PART | Trait.SLICES,
+        rewrite=picks.dynamic_slice,
+        on_host=picks.window_on_host,
     ),
     "dynamic_update_slice": Rule(indexing.dynamic_update, _UPDATING),
-    "gather": Rule(indexing.gather, Trait.TOUCHES_PART, rewrite=rewrites.gather),
-    **_rows(
-        "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub",
-        Rule(indexing.scatter, _UPDATING),
-    ),
+    "gather": Rule(indexing.gather, Trait.TOUCHES_PART, rewrite=picks.gather),
+    "scatter": Rule(indexing.scatter, _UPDATING, rewrite=picks.scatter(None)),
+    "scatter-add": Rule(indexing.scatter, _UPDATING, rewrite=picks.scatter(jnp.add)),
+    "scatter-max": Rule(indexing.scatter, _UPDATING, rewrite=picks.scatter(lax.max)),
+    "scatter-min": Rule(indexing.scatter, _UPDATING, rewrite=picks.scatter(lax.min)),
+    "scatter-mul": Rule(indexing.scatter, _UPDATING, rewrite=picks.scatter(jnp.multiply)),
+    "scatter-sub": Rule(indexing.scatter, _UPDATING, rewrite=picks.scatter(lax.sub)),
     # Reducing.
     "argmax": Rule(reductions.arg_reduction(lax.reduce_max, lax.gt)),
     "argmin": Rule(reductions.arg_reduction(lax.reduce_min, lax.lt)),

@@ -67,6 +67,21 @@ def scattered(a, mode):
     )
 
 
+def one_window(a):
+    """Inside the array, and partly outside."""
+    gather, scatter = (
+        lax.GatherDimensionNumbers((0, 1), (), (0,)),
+        lax.ScatterDimensionNumbers((0, 1), (), (0,)),
+    )
+    found = []
+    for index, mode in ((start(a), "fill"), (start(a) + 5, "fill"), (start(a) - 7, "clip")):
+        part = lax.gather(
+            a, index[None], gather, (len(a) - 4, a.shape[1]), mode=mode, fill_value=7.0
+        )
+        found += [part, lax.scatter_add(a, index[None], jnp.sin(a[4:]), scatter, mode=mode)]
+    return found
+
+
 def ragged(a):
     sizes = np.array([2, 0, len(a) - 5, 1], np.int32)
     experts = jnp.stack([jnp.sin(a[:5].T + n) for n in range(4)])
@@ -179,6 +194,13 @@ OPERATIONS = {
     "gathers along an axis": lambda a: jnp.take_along_axis(a, jnp.abs(integers(a)), 1),
     "gathers of slices": lambda a: (gathered(a, "fill"), gathered(a, "clip")),
     "scatters": lambda a: (a.at[AT].add(1), a.at[AT].max(a[:7], mode="clip"), a.at[:, 4].set(0)),
+    "updates of the interior": lambda a: (
+        a.at[1:-1, 2:].set(a[2:, :-2] * 2).at[1:].add(a[:-1]).at[:3, 1:].max(a[3:6, 1:])
+    ),
+    "gradient of such an update": jax.grad(
+        lambda a: jnp.sin(a.at[1:-1, 1:].set(a[2:, 1:] ** 2)).sum()
+    ),
+    "one window at a run's index": one_window,
     "scatters of slices": lambda a: (scattered(a, "drop"), scattered(a, "clip")),
     "scatters along an axis": jax.grad(
         lambda a: jnp.take_along_axis(a, jnp.abs(integers(a)), 1).sum()

@@ -125,6 +125,22 @@ def test_its_plan_is_no_longer_for_terabytes(name):
     assert plan(1_000_003, 500_009, 4 * GIB) <= 2 * plan(6011, 4999, 4 * MIB)
 
 
+def tour(x, *_):
+    distances = ((x[:, None] - x[None]) ** 2).sum(-1) + 99 * jnp.eye(len(x))
+
+    def step(at, _):
+        return (distances[at].argmin() + 1) % len(x), distances[:, at].max()
+
+    return lax.scan(step, 0, length=20)
+
+
+def test_a_loop_that_reads_a_row_of_a_cheap_matrix_computes_only_that_row():
+    assert moved(check(tour, X, budget=BUDGET)) <= X.nbytes
+    with planning_only() as programs:
+        jplace.offload(tour, budget=BUDGET).plan(X)
+    assert max(x.loop.largest_bytes for x in programs[-1].graph.nodes if x.op.loop) <= X.nbytes
+
+
 def test_loops_nest_where_one_row_is_too_large():
     def function(x, y):
         return jax.nn.logsumexp(jnp.sin(x[:, None, None] * y[:, None] - y), (1, 2))
@@ -227,7 +243,13 @@ def test_a_long_loop_sends_the_next_slice_before_it_launches_a_trip(long_loops, 
     assert len(sent) > 5 and sent == [*range(2, len(sent) + 1), len(sent)]
 
 
-STREAMED = ["rolls", "reverse scan", "tile and reverse", "reshapes", "gathers", "dynamic slices"]
+STREAMED = ["rolls", "reverse scan", "updates of the interior", "tile and reverse", "reshapes"]
+STREAMED += [
+    "gradient of such an update",
+    "one window at a run's index",
+    "gathers",
+    "dynamic slices",
+]
 STREAMED += ["scatters", "while under vmap", "cond", "max pooling", "top_k", "strided convolution"]
 
 

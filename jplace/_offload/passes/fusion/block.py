@@ -21,6 +21,8 @@ _SQUARE_GAIN = 2.5  # Square tiles send both operands again, and not just one.
 _LEAST_SHRINKING = 0.75  # So that loops inside loops come to an end.
 _STRIDED_SHARE = 0.25  # Of a host array's bytes, for slices that are not contiguous in it.
 _NESTED_SHARE = 0.25  # Of a body's large values: a guess at what its own loops will read again.
+_MOST_SMALL_TRIPS = 128  # Fewer launches cost less than compiling another loop.
+_LEAST_RUN = 64  # Contiguous bytes.
 _MOST_DIVISORS_TRIED = 2048
 
 
@@ -48,7 +50,10 @@ def choose_block(region: Region) -> Blocking | None:
         return None
     fitting, streaming = most_that_fits(layout), _most_to_stream(layout)
     # With a loop inside the body, the slices can be as large as the bus would have them.
-    nests = layout.streamed and (layout.resent or fitting < streaming / 4)
+    small = _rounded(layout, fitting)
+    is_chatty = small < streaming / 4 and layout.size > _MOST_SMALL_TRIPS * small
+    has_room = sum(value.nbytes for value in layout.state) <= layout.limits.tile  # For its sums.
+    nests = layout.streamed and (layout.resent or (is_chatty and has_room))
     most = streaming if nests else min(fitting, streaming)
     square = _most_for_a_square(layout)
     most = square if _SQUARE_GAIN * most < square < layout.size * _LEAST_SHRINKING else most
@@ -64,7 +69,7 @@ def choose_block(region: Region) -> Blocking | None:
         return None
     sizes = *(x.nbytes(block) + 1 for x in layout.pieces), *(x.nbytes for x in layout.state)
     tile = max(layout.limits.tile, *sizes) if fits else None
-    return Blocking(layout, block, trips, tile, _cost(layout, trips, fits=fits))
+    return Blocking(layout, block, trips, tile, _cost(layout, block, small, fits=fits))
 
 
 def most_that_fits(layout: Layout, slack: float = 1) -> float:
@@ -156,15 +161,26 @@ def _rounded(layout: Layout, wanted: float) -> int:
     return max(least, min(most, -(-even // step) * step))
 
 
-def _cost(layout: Layout, trips: int, *, fits: bool) -> float:
-    """Beyond computing and sending each value once, less what later loops are spared."""
+def _cost(layout: Layout, block: int, small: int, *, fits: bool) -> float:
+    """Beyond computing and sending each value once, less what later loops are spared.
+
+    Args:
+      small: the block that fits. With a larger one, an inner loop still reads as much again.
+    """
     region, limits, size = layout.region, layout.limits, layout.size
+    trips = -(-size // block)
     excess: dict[Value, float] = {}
     for piece in layout.pieces:
         made = piece.slope * size + piece.halo * trips
         excess[piece.value] = excess.get(piece.value, -piece.value.nbytes) + made
-    on_device = sum(excess.values()) + (trips - 1) * layout.reread_bytes()
+    on_device = (
+        sum(excess.values()) + (math.ceil(size / min(block, small)) - 1) * layout.reread_bytes()
+    )
     on_device += 0 if fits else _NESTED_SHARE * size * sum(piece.slope for piece in layout.large)
+    for piece in layout.large:  # A tile that is thin on the inner axes wastes the lanes.
+        outer = math.prod(piece.value.shape[: piece.axis])
+        if outer > 1 and piece.nbytes(block) / outer < _LEAST_RUN:
+            on_device += piece.slope * size
 
     strided = (x.slope for x in layout.streamed if math.prod(x.value.shape[: x.axis]) > 1)
     sent = sum(excess[value] for value in {piece.value for piece in layout.streamed})

@@ -64,7 +64,10 @@ def choose_held(operands: Operands, pending: Pending, most: float | None = None)
     else:  # The body's own plan then streams the weights, and keeps as many as it can.
         take((x for x in operands.whole if not x.is_on_host), limits.tile)
     ports = (*operands.sliced, *operands.stacked)
-    take((x for x in ports if x.nbytes <= limits.tile or not x.device_bytes), left)
+    # If the host slices some anyway, holding the others only takes room from the body.
+    streams = any(x.is_on_host and limits.is_large(x) and x not in held for x in operands.sliced)
+    small = (x for x in ports if x.nbytes <= limits.tile or not x.device_bytes)
+    take(small, limits.tile if streams else left)
     take((x for x in operands.sliced if not x.is_on_host and limits.can_hold(x)), left)
     take((x for x in operands.stacked if x in pending.on_device), left)
     if held.issuperset((*operands.carried, *operands.whole, *operands.sliced)):
@@ -150,7 +153,8 @@ class Holder:
         carried = {node.inputs[n] for n in node.loop.carries.values()}
         held = {x for x in (*node.inputs, *node.outputs) if x in self.held and x not in carried}
         room = limits.room - sum(map(limits.bytes_to_hold, held))
-        tile = self.tile or min(limits.tile, room / _TILES_IN_A_BODY)
+        share = limits.shares.get(node.stack, 1)  # For the loops in its body, if it has any.
+        tile = self.tile or min(limits.tile, room / _TILES_IN_A_BODY) * share
         kept = min(limits.kept, room * _KEPT_SHARE)
         return limits._replace(room=room, tile=tile, kept=kept, depth=limits.depth + 1)
 

@@ -1,0 +1,87 @@
+"""Moves a dynamic slice of a large value before its makers, which then compute only those rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jplace._offload.ir import boxes, ops
+from jplace._offload.ir.graph import Node, Value
+from jplace._offload.ir.limits import Limits
+from jplace._offload.passes.lower import Lowering
+from jplace._offload.rules.index import Index, Tile
+from jplace._offload.rules.indexing import signed
+from jplace._offload.rules.table import indices_of
+
+_DEEPEST = 64  # Of the makers that are repeated for one slice.
+
+
+def narrowed(to: Lowering, node: Node, limits: Limits) -> Value | None:
+    """The slice's output; None if it is at a fixed place, or its maker cannot be cut there."""
+    (operand, *starts), (output,) = node.inputs, node.outputs
+    axes = [n for n, length in enumerate(operand.shape) if output.shape[n] < length < ops.LONG_AXIS]
+    axis = min(axes, key=lambda n: output.shape[n] / operand.shape[n], default=None)
+    if ops.window_box(node) or axis is None or limits.is_large(output):
+        return None
+    rows = _Rows(to, limits, starts[axis], operand.shape[axis], output.shape[axis])
+    if rows.index_of(operand, axis) is None:
+        return None
+    part, starts[axis] = rows.of(operand, axis), ops.literal(0, starts[axis].dtype)
+    if part.shape == output.shape:
+        return part
+    return to.visit(_slice(to, part, starts, output.like()))[0]
+
+
+def _slice(to: Lowering, array: Value, starts: Sequence[Value], output: Value) -> Node:
+    return Node(ops.window(output.shape), (array, *starts), (output,), to.stack, to.remat)
+
+
+class _Rows:
+    def __init__(self, to: Lowering, limits: Limits, start: Value, size: int, length: int) -> None:
+        self._to, self._limits, self._length = to, limits, length
+        self._known: dict[tuple[Value, int], Value] = {}
+
+        def clamped(start: Any) -> list[Any]:
+            return [jnp.clip(signed(start), 0, size - length).astype(np.int32)]
+
+        (self._start,) = to.call(clamped, start)
+
+    def index_of(self, value: Value, axis: int) -> Index | None:
+        """One that takes the same rows of its operands, and needs nothing very large whole."""
+        maker = self._to.makers.get(value)
+        if maker is None or len(maker.outputs) > 1 or not self._limits.is_large(value):
+            return None
+        for index in indices_of(maker):
+            spans = (*index.inputs.values(), *index.outputs.values())
+            whole = (x for n, x in enumerate(maker.inputs) if n not in index.inputs)
+            is_plain = not index.is_exact and all(span[1:] == (1, 0, 0) for span in spans)
+            if (
+                is_plain
+                and index.outputs[0].axis == axis
+                and all(map(self._limits.can_hold, whole))
+            ):
+                return index
+        return None
+
+    def of(self, value: Value, axis: int, depth: int = 0) -> Value:
+        if (value, axis) not in self._known:
+            self._known[value, axis] = self._computed(value, axis, depth)
+        return self._known[value, axis]
+
+    def _computed(self, value: Value, axis: int, depth: int) -> Value:
+        to = self._to
+        if depth > _DEEPEST or (index := self.index_of(value, axis)) is None:
+            starts = [self._start if n == axis else ops.literal(0) for n in range(len(value.shape))]
+            output = Value(boxes.resized(value.shape, axis, self._length), value.dtype)
+            node = _slice(to, value, starts, output)
+            return (to.visit(node) if value.is_on_host else to.append(node))[0]
+        maker = to.makers[value]
+        operands = [
+            self.of(x, index.inputs[n].axis, depth + 1) if n in index.inputs else x
+            for n, x in enumerate(maker.inputs)
+        ]
+        is_first = ops.literal(True, bool)
+        return Tile(to, maker, index, self._length, operands, (), self._start, is_first).compute()[
+            0
+        ]
