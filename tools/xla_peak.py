@@ -21,12 +21,13 @@ class Intermediate(NamedTuple):
 
 
 def kernel_product() -> Intermediate:
+    """By a matrix product: XLA fuses broadcast differences away, and then needs no loop."""
     n = 2048
 
     def fn(x: jax.Array, y: jax.Array, v: jax.Array) -> jax.Array:
-        return jnp.exp(-((x[:, None] - y[None]) ** 2).sum(-1)) @ v
+        return jnp.exp(2 * x @ y.T - (x * x).sum(1)[:, None] - (y * y).sum(1)) @ v
 
-    return Intermediate(fn, ((n, 3), (n, 3), (n,)), 4 * n * n)
+    return Intermediate(fn, ((n, 8), (n, 8), (n,)), 4 * n * n)
 
 
 def attention_gradient() -> Intermediate:
