@@ -199,7 +199,8 @@ def _spared(region: Region) -> float:
     for sink in region.sinks[1:]:
         for value in filter(limits.is_large, set(sink.node.inputs)):
             if not pending.is_ready(value):
-                total += min(pending.of_recomputing(value), costs.of_storing(value, limits))
+                reading = costs.of_storing(value, limits) / 2  # One store serves them all.
+                total += min(pending.of_recomputing(value), reading)
             elif pending.actual(value).is_on_host:
                 total += value.nbytes
     return total

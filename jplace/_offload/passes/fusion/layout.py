@@ -108,7 +108,8 @@ class Layout:
       size: the steps that the trips divide. The last trip also takes any that only some sinks have.
       streamed: the slices and stacked tiles that cross the bus.
       read_whole: the operands that each trip reads all of, with their readers.
-      resent: what crosses the bus whole in each trip. What is carried does so twice.
+      resent: what crosses the bus whole in each trip. It does so once for each reader,
+        and twice if it is carried.
       repeated: what each trip computes whole.
     """
 
@@ -136,7 +137,7 @@ class Layout:
         ]
         # Of an array that is only indexed, the host picks the rows.
         self.read_whole = [(x, y) for x, n, y in whole if n or not has(x.node, Trait.TOUCHES_PART)]
-        read = dict.fromkeys(value for _, value in self.read_whole)
+        read = (value for _, value in self.read_whole)
         self.resent = [value for value in (*read, *carried, *carried) if value not in self.held]
         self.repeated = [x for cut in region.cuts if cut.index is None for x in cut.node.outputs]
 
