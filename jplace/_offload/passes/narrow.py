@@ -15,6 +15,7 @@ from jplace._offload.rules.indexing import signed
 from jplace._offload.rules.table import indices_of
 
 _DEEPEST = 64  # Of the makers that are repeated for one slice.
+_SMALL_SHARE = 1 / 16  # Of a tile.
 
 
 def narrowed(to: Lowering, node: Node, limits: Limits) -> Value | None:
@@ -48,7 +49,7 @@ class _Rows:
         (self._start,) = to.call(clamped, start)
 
     def index_of(self, value: Value, axis: int) -> Index | None:
-        """One that takes the same rows of its operands, and needs nothing very large whole."""
+        """One that takes the same rows of its operands, and has the others at hand."""
         maker = self._to.makers.get(value)
         if maker is None or len(maker.outputs) > 1 or not self._limits.is_large(value):
             return None
@@ -56,13 +57,14 @@ class _Rows:
             spans = (*index.inputs.values(), *index.outputs.values())
             whole = (x for n, x in enumerate(maker.inputs) if n not in index.inputs)
             is_plain = not index.is_exact and all(span[1:] == (1, 0, 0) for span in spans)
-            if (
-                is_plain
-                and index.outputs[0].axis == axis
-                and all(map(self._limits.can_hold, whole))
-            ):
+            if is_plain and index.outputs[0].axis == axis and all(map(self._is_at_hand, whole)):
                 return index
         return None
+
+    def _is_at_hand(self, value: Value) -> bool:
+        """The whole value may be computed too, and then a weight would be sent for both."""
+        is_weight = value.is_on_host and value.nbytes > _SMALL_SHARE * self._limits.tile
+        return self._limits.can_hold(value) and not is_weight
 
     def of(self, value: Value, axis: int, depth: int = 0) -> Value:
         if (value, axis) not in self._known:
@@ -82,6 +84,5 @@ class _Rows:
             for n, x in enumerate(maker.inputs)
         ]
         is_first = ops.literal(True, bool)
-        return Tile(to, maker, index, self._length, operands, (), self._start, is_first).compute()[
-            0
-        ]
+        tile = Tile(to, maker, index, self._length, operands, (), self._start, is_first)
+        return tile.compute()[0]

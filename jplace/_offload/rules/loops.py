@@ -16,10 +16,8 @@ _Port: TypeAlias = tuple[bool, int]  # Whether it is an output, and its position
 
 
 def indices(indices_of: IndicesOf, node: Node) -> list[Index]:
-    found, seen = (
-        [_steps(node)] if node.loop.slices or node.loop.stacks else [],
-        set[tuple[int, int]](),
-    )
+    found = [_steps(node)] if node.loop.slices or node.loop.stacks else []
+    seen: set[tuple[int, int]] = set()
     bodies = [_Body(body, functools.cache(indices_of)) for body in node.loop.bodies]
     for n, output in enumerate(node.outputs):
         for axis in range(n in node.loop.stacks, len(output.shape)):
@@ -41,8 +39,9 @@ def _steps(node: Node) -> Index:
         return tile.to.add(op, tile.inputs, tile.outputs())
 
     assert loop.trips is not None
-    spans = (dict.fromkeys(ports, Span(0)) for ports in (loop.slices, loop.stacks))
-    return Index(loop.trips, *spans, tile, loop.carries, direction=-1 if loop.reverse else 1)  # type: ignore[call-arg, arg-type, misc]
+    inputs, outputs = (dict.fromkeys(ports, Span(0)) for ports in (loop.slices, loop.stacks))
+    direction = -1 if loop.reverse else 1
+    return Index(loop.trips, inputs, outputs, tile, loop.carries, direction=direction)
 
 
 class _Cuts(NamedTuple):
@@ -166,13 +165,8 @@ def _narrowed(body: Graph, cuts: _Cuts, tile: Tile) -> Graph:
         to.stack, to.remat = node.stack, node.remat
         operands = [known.get(value, value) for value in node.inputs]
         if (index := cuts.indices.get(node)) is None:
-            known.update(
-                zip(
-                    node.outputs,
-                    to.add(node.op, operands, map(narrowed, node.outputs)),
-                    strict=True,
-                )
-            )
+            made = to.add(node.op, operands, map(narrowed, node.outputs))
+            known.update(zip(node.outputs, made, strict=True))
             continue
         steps = index.size // size
         first = to.affine(start, steps, dtype=start.dtype)

@@ -47,10 +47,9 @@ class Trips:
         if loop.trips is None:
             self._in_turn(bodies[0], itertools.takewhile(self._goes_on, itertools.count()))
         else:
+            launch = self._overlapping if self._step.is_pipelined else self._in_turn
             for number, trips in itertools.groupby(loop.order(), loop.body_number):
-                (self._overlapping if self._step.is_pipelined else self._in_turn)(
-                    bodies[number], trips
-                )
+                launch(bodies[number], trips)
         found: dict[int, Array] = {n: self._operands[at] for n, at in loop.carries.items()}
         found |= {n: HostArray(stack) for n, stack in self._stacks.items()}
         return [found[n] for n in range(len(found))]

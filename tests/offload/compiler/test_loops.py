@@ -157,9 +157,12 @@ def test_a_large_product_goes_in_square_tiles():
 
 
 def test_a_deep_network_on_a_large_batch_sends_each_weight_about_once():
+    def function(weights, x, row):
+        return (y := mlp(weights, x)), y[row]
+
     weights, x = [shaped(1024, 1024)] * 60, shaped(4096, 1024)
     with planning_only():
-        plan = jplace.offload(mlp, budget=64 * MIB).plan(weights, x)
+        plan = jplace.offload(function, budget=64 * MIB).plan(weights, x, 7)
     assert moved(plan) <= 1.5 * nbytes(weights, x, x)
 
 
