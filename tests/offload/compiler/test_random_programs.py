@@ -59,7 +59,10 @@ def test_a_random_program_agrees_with_jit_within_its_budget(seed, uploads):
     total = sum(array.nbytes for array in (*program.weights, program.x))
     budget = int(total * 2 ** rng.uniform(-2.5, 2))
     print(program.names, budget, total, program.has_gradient, donated)
-    values = list(intermediates(jax.make_jaxpr(function)(program.weights, program.x).jaxpr))
+    jaxpr = jax.make_jaxpr(function)(program.weights, program.x).jaxpr
+    values = list(intermediates(jaxpr))
+    scanned = (x.aval for eqn in jaxpr.eqns if eqn.primitive.name == "scan" for x in eqn.outvars)
+    stacked = sum(x.size * x.dtype.itemsize for x in scanned)
     largest = PADDING * max(*(n for n, _ in values), *(w.nbytes for w in program.weights))
     computed = sum(nbytes * count for nbytes, count in values)
 
@@ -72,9 +75,9 @@ def test_a_random_program_agrees_with_jit_within_its_budget(seed, uploads):
                 # Half-precision results may be a rounding apart.
                 is_narrow = program.has_gradient and "block_cast_and_transposed" in program.names
                 assert_close(f(weights, x), expected, 2e-3 if is_narrow else 3e-4)
-        # The arguments travel once each way. So does each computed value if the budget holds no
-        # more than the largest array, and a smaller share of them as it holds more.
-        assert sum(uploads) + to_host <= 2 * (total + computed * min(1, largest / budget))
+        # The arguments and what scans give travel once each way. So does each computed value if the
+        # budget holds no more than the largest array, and a smaller share of them as it holds more.
+        assert sum(uploads) + to_host <= 2 * (total + stacked + computed * min(1, largest / budget))
 
     state = rng.bit_generator.state
     try:
