@@ -1,14 +1,15 @@
 """The traces and plans that an offloaded function keeps. The least recently used go first."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+import threading
+from collections.abc import Hashable, Iterable
+from typing import Any, Generic, TypeVar
 
+from jplace._backend.jax import jit
 from jplace._base.errors import annotate
-from jplace._offload.front.trace import Trace
-from jplace._offload.ir.program import Program
-from jplace._offload.passes import results
-from jplace._offload.passes.planner import Placement
+from jplace._base.trees.kinds import Kind, kind_of_type
+from jplace._offload.front.arguments import Arguments
+from jplace._offload.front.trace import Trace, trace
 from jplace._transfer.mapped_files import ChangedFileError, require_unchanged
 
 _T = TypeVar("_T")
@@ -16,58 +17,95 @@ _MOST_TRACES = 32
 _MOST_PLANS_OF_A_TRACE = 4
 
 
-class Signature:
-    """A key that is hashed once: the user may change a static object that the cache still holds.
+class Recent(Generic[_T]):
+    """A mapping of limited size. Safe from any thread, and no lookup waits for a value's making."""
 
-    Args:
-      unhashed: is only compared, as `jit` compares a pytree's static fields.
-    """
+    def __init__(self, most: int) -> None:
+        self._most, self._lock = most, threading.RLock()
+        self._values: dict[Hashable, _T] = {}
+
+    def get(self, key: Hashable) -> _T | None:
+        with self._lock:
+            if (found := self._values.pop(key, None)) is not None:
+                self._values[key] = found
+            return found
+
+    def add(self, key: Hashable, value: _T) -> _T:
+        with self._lock:
+            self._values[key] = value
+            while len(self._values) > self._most:
+                del self._values[next(iter(self._values))]
+        return value
+
+    def values(self) -> list[_T]:
+        with self._lock:
+            return list(self._values.values())
+
+    def clear(self) -> None:
+        with self._lock:
+            self._values.clear()
+
+
+class _Signature:
+    """A key that is hashed once: the user may change a static object that the cache still holds."""
 
     __slots__ = ("_hash", "_key")
 
-    def __init__(self, *key: Hashable, unhashed: object) -> None:
-        self._key, self._hash = (key, unhashed), hash(key)
+    def __init__(self, call: Arguments) -> None:
+        key = call.key, jit.trace_key()
+        # The modules' static part is only compared, as `jit` compares a pytree's static fields.
+        self._key, self._hash = (key, call.modules_static), hash(key)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Signature) and self._key == other._key
+        return isinstance(other, _Signature) and self._key == other._key
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Traced:
-    """A trace, with a plan for each placement of its arguments."""
+    """A trace, and what has been planned for it."""
 
     trace: Trace
-    _fed_back: set[int] | None = None  # The inputs that small results replace.
-    _programs: dict[Placement, Program] = dataclasses.field(default_factory=dict)
-
-    def program(self, placement: Placement, budget: int, make: Callable[[], Program]) -> Program:
-        return _cached(self._programs, self._key(placement, budget), make, _MOST_PLANS_OF_A_TRACE)
-
-    def has_run(self, placement: Placement, budget: int) -> bool:
-        program = self._programs.get(self._key(placement, budget))
-        return program is not None and program.has_run
-
-    def _key(self, placement: Placement, budget: int) -> Placement:
-        if self._fed_back is None:
-            self._fed_back = results.replaced_by_small(self.trace.outputs, budget)
-        return placement.ignoring(self._fed_back)
+    plans: Recent[Any] = dataclasses.field(default_factory=lambda: Recent(_MOST_PLANS_OF_A_TRACE))
 
 
-class Traces(dict[Signature, Traced]):
-    def find(self, signature: Signature, make: Callable[[], Trace]) -> Traced:
+class Traces:
+    """By the signature of a call that has been read. Safe from any thread."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._known = name, Recent[Traced](_MOST_TRACES)
+        self._tracing = threading.RLock()
+
+    def get(self, call: Arguments) -> Traced | None:
         """Raises if a mapped file that the function closes over has changed."""
+        if (found := self._known.get(_Signature(call))) is not None:
+            _require_constants(found.trace)
+        return found
 
-        def traced() -> Traced:
-            for each in self.values():  # The function's own NumPy code may read their arrays.
+    def find(self, call: Arguments) -> Traced:
+        """Traces the function if it must. Closed-over tracers are valid for this call only."""
+        if (found := self.get(call)) is not None:
+            return found
+        with self._tracing:
+            if (found := self.get(call)) is not None:
+                return found
+            for each in self._known.values():  # The function's NumPy code may read their arrays.
                 _require_constants(each.trace)
-            return Traced(make())
-
-        found = _cached(self, signature, traced, _MOST_TRACES)
+            signature = _Signature(call)
+            found = Traced(trace(self._name, call))
+            if not has_tracers(found.trace.constants):
+                self._known.add(signature, found)
         _require_constants(found.trace)
         return found
+
+    def clear(self) -> None:
+        self._known.clear()
+
+
+def has_tracers(arrays: Iterable[Any]) -> bool:
+    return any(kind_of_type(cls) is Kind.TRACER for cls in set(map(type, arrays)))
 
 
 def _require_constants(trace: Trace) -> None:
@@ -76,14 +114,3 @@ def _require_constants(trace: Trace) -> None:
     except ChangedFileError as error:
         annotate(error, "The function closes over those arrays, so call offload again too.")
         raise
-
-
-def _cached(cache: dict[Any, _T], key: Hashable, make: Callable[[], _T], most: int) -> _T:
-    if (found := cache.get(key)) is None:
-        found = make()
-    else:
-        del cache[key]
-    cache[key] = found
-    while len(cache) > most:
-        del cache[next(iter(cache))]
-    return found

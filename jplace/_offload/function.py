@@ -10,7 +10,7 @@ from typing import Any, Self, TypedDict, Unpack, overload
 import jax
 
 from jplace._backend import devices
-from jplace._backend.jax import jit, shapes_only, thread_state
+from jplace._backend.jax import thread_state
 from jplace._backend.jax.jit import JitOptions
 from jplace._base.errors import (
     ArgumentError,
@@ -23,15 +23,15 @@ from jplace._base.errors import (
 )
 from jplace._base.lifetime.blocks import Block, Scope
 from jplace._base.sizes import Size, format_bytes, parse_size
-from jplace._base.trees.kinds import Kind, kind_of_type
 from jplace._diagnose.oom import note
 from jplace._memory import ledger, stats
-from jplace._offload.cache import Signature, Traced, Traces
+from jplace._offload.cache import Traced, Traces, has_tracers
 from jplace._offload.front import nnx_modules, supported
 from jplace._offload.front.arguments import Arguments
 from jplace._offload.front.options import Options
-from jplace._offload.front.trace import inline, is_tracing, trace
+from jplace._offload.front.trace import inline, is_tracing
 from jplace._offload.ir.program import Program
+from jplace._offload.passes import results
 from jplace._offload.passes.compiler import Compiler
 from jplace._offload.passes.planner import Placement, Planner
 from jplace._offload.progress import Progress
@@ -39,6 +39,7 @@ from jplace._offload.report.plan import OffloadPlan, report
 from jplace._offload.runtime import nans
 from jplace._offload.runtime.host_room import require_host_room
 from jplace._offload.runtime.runner import Runner
+from jplace._offload.staged.call import Staged
 from jplace._offload.timing.hardware import Hardware
 from jplace._place.current import as_place
 from jplace._place.place import Place, PlaceLike
@@ -154,7 +155,8 @@ class Offloaded:
         self._function = fn
         self._name: str = getattr(fn, "__name__", None) or type(fn).__name__
         self._lock = threading.RLock()
-        self._traces = Traces()
+        self._traces = Traces(self._name)
+        self._staged = Staged(self._name, self._traces, (place,) if place else (), budget, hardware)
         self._parts: tuple[Runner, Compiler] | None = None
         self._is_closed = False
 
@@ -185,7 +187,14 @@ class Offloaded:
         if is_tracing():
             return inline(call)
         if thread_state.staging():
-            return self._shapes_only(call)
+            return self._staged(call)
+        try:
+            return self._call(call)
+        except _TransformedError:
+            pass
+        return self._staged(self._arguments(args, kwargs))
+
+    def _call(self, call: Arguments) -> Any:
         with self._lock, Block(self._prepare, call) as traced:
             if jax.ShapeDtypeStruct in map(type, call.arrays):
                 position = next(
@@ -230,40 +239,25 @@ class Offloaded:
         devices.refuse_forked()
         return Arguments(self._function, self._options, args, kwargs)
 
-    def _prepare(self, scope: Scope, call: Arguments, is_staged: bool = False) -> Traced:
-        """The caller holds the lock."""
-        if not is_staged:
-            scope.enter(thread_state.on_one_device())
+    def _prepare(self, scope: Scope, call: Arguments) -> Traced:
+        scope.enter(thread_state.on_one_device())
         if call.module_positions:
             scope.enter(nnx_modules.tracking())
         if self._is_closed:
             raise EngineError(f"This offload of {self._name} has been closed. Make a new one.")
         call.read()
-        if not is_staged and _has_tracers(call.arrays):
-            supported.refuse_transformation(self._name)
-        key = Signature(call.key, jit.trace_key(), unhashed=call.modules_static)
-        traced = self._traces.find(key, lambda: trace(self._name, call))
-        if _has_tracers(traced.trace.constants):
-            del self._traces[key]  # They are valid only within the caller's transformation.
-            if not is_staged:
-                supported.refuse_transformation(self._name)
+        if has_tracers(call.arrays):
+            raise _TransformedError
+        if has_tracers((traced := self._traces.find(call)).trace.constants):
+            raise _TransformedError
         return traced
-
-    def _shapes_only(self, call: Arguments) -> Any:
-        """For `jax.eval_shape`. It changes no module or Ref, and under `jit` it raises."""
-        call.detach_modules()
-        with self._lock, Block(self._prepare, call, True) as traced:
-            found = traced.trace
-            avals = [found.jaxpr.out_avals[output.variable] for output in found.outputs]
-            refuse = functools.partial(supported.refuse_transformation, self._name)
-            inputs = [*call.arrays, *found.constants]
-            return found.result(call, shapes_only.bind(refuse, inputs, avals))[0]
 
     def _run(self, traced: Traced, arrays: list[Any], *, donates: bool = True) -> list[Any]:
         runner, _ = self._start()
         placement = runner.placement(traced.trace, arrays, donates=donates)
         assert self._budget is not None
-        is_first = not traced.has_run(placement, self._budget)
+        known = traced.plans.get(self._key(traced, placement))
+        is_first = known is None or not known.has_run
         with Progress(self._name, is_wanted=is_first) as progress:
             program = self._program(traced, placement, progress, is_call=True)
             require_host_room(program, arrays, self._name)
@@ -324,8 +318,12 @@ class Offloaded:
                 traced.trace, placement, self._budget, self._name, self._spare_bytes
             )
 
+        key = self._key(traced, placement)
+        return traced.plans.get(key) or traced.plans.add(key, make())
+
+    def _key(self, traced: Traced, placement: Placement) -> Placement:
         assert self._budget is not None
-        return traced.program(placement, self._budget, make)
+        return placement.ignoring(results.replaced_by_small(traced.trace.outputs, self._budget))
 
     def _planner(self, progress: Progress, *, may_evict: bool = False) -> Planner:
         runner, compiler = self._start()
@@ -357,8 +355,8 @@ class Offloaded:
             raise error
 
 
-def _has_tracers(arrays: Iterable[Any]) -> bool:
-    return any(kind_of_type(cls) is Kind.TRACER for cls in set(map(type, arrays)))
+class _TransformedError(Exception):
+    pass
 
 
 def _named(place: PlaceLike) -> Place:
