@@ -51,7 +51,7 @@ class Account:
         self.limits: dict[object, Any] = {None: math.inf if configured is None else configured}
         self.plain_limit: float = -1  # How far `placed` may grow with no further check.
         self.watchers: dict[Callable[[], None], None] = {}  # Called after each transfer.
-        self.stores: weakref.WeakSet[Any] = weakref.WeakSet()  # Each has `idle_bytes` here.
+        self.cache: Any = None  # Of weights, once a store or an offloaded function uses it.
         self.placed = 0
         self.peak_seen = 0
         self.last_drop = 0.0  # When a placed array was last found to have died.

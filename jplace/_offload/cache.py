@@ -10,6 +10,7 @@ from jplace._base.errors import annotate
 from jplace._base.trees.kinds import Kind, kind_of_type
 from jplace._offload.front.arguments import Arguments
 from jplace._offload.front.trace import Trace, trace
+from jplace._offload.passes import results
 from jplace._transfer.mapped_files import ChangedFileError, require_unchanged
 
 _T = TypeVar("_T")
@@ -69,6 +70,13 @@ class Traced:
 
     trace: Trace
     plans: Recent[Any] = dataclasses.field(default_factory=lambda: Recent(_MOST_PLANS_OF_A_TRACE))
+    _fed_back: tuple[int, set[int]] = (0, set())
+
+    def fed_back(self, budget: int) -> set[int]:
+        """The inputs that small results replace."""
+        if (known := self._fed_back)[0] != budget:
+            known = self._fed_back = budget, results.replaced_by_small(self.trace.outputs, budget)
+        return known[1]
 
 
 class Traces:

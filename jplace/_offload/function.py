@@ -1,11 +1,11 @@
 """`offload`, and the function that it returns."""
 
+import enum
 import functools
-import math
-import threading
+import itertools
 import types
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, TypedDict, Unpack, overload
+from typing import Any, Self, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 import jax
 
@@ -15,30 +15,24 @@ from jplace._backend.jax.jit import JitOptions
 from jplace._base.errors import (
     ArgumentError,
     EngineError,
-    OutOfMemoryError,
     PlaceError,
-    SettingsError,
     annotate,
     require_callable,
 )
 from jplace._base.lifetime.blocks import Block, Scope
+from jplace._base.lifetime.monitor import Monitor
 from jplace._base.sizes import Size, format_bytes, parse_size
-from jplace._diagnose.oom import note
-from jplace._memory import ledger, stats
-from jplace._offload.cache import Traced, Traces, has_tracers
+from jplace._memory import ledger
+from jplace._offload.cache import Traces, has_tracers
+from jplace._offload.dispatch import Dispatcher, FunctionStats
 from jplace._offload.front import nnx_modules, supported
 from jplace._offload.front.arguments import Arguments
 from jplace._offload.front.options import Options
 from jplace._offload.front.trace import inline, is_tracing
-from jplace._offload.ir.program import Program
-from jplace._offload.passes import results
-from jplace._offload.passes.compiler import Compiler
-from jplace._offload.passes.planner import Placement, Planner
-from jplace._offload.progress import Progress
 from jplace._offload.report.plan import OffloadPlan, report
 from jplace._offload.runtime import nans
-from jplace._offload.runtime.host_room import require_host_room
-from jplace._offload.runtime.runner import Runner
+from jplace._offload.runtime.calls import Call
+from jplace._offload.runtime.runner import NoRoomError
 from jplace._offload.staged.call import Staged
 from jplace._offload.timing.hardware import Hardware
 from jplace._place.current import as_place
@@ -46,7 +40,10 @@ from jplace._place.place import Place, PlaceLike
 from jplace._place.spelling import AllocationType
 from jplace._transfer.calls import put
 
-_DEFAULT_SHARE = 0.9
+_T = TypeVar("_T")
+_Places: TypeAlias = PlaceLike | Sequence[PlaceLike] | None
+# A call starts again if another has run while it planned, or if the room has shrunk.
+_MOST_RESTARTS = 4
 
 
 class _Options(TypedDict, total=False):
@@ -60,15 +57,15 @@ class _Options(TypedDict, total=False):
 
 @overload
 def offload(
-    fn: Callable[..., Any], place: PlaceLike | None = None, **options: Unpack[_Options]
+    fn: Callable[..., Any], place: _Places = None, **options: Unpack[_Options]
 ) -> "Offloaded": ...
 @overload
 def offload(
-    fn: None = None, place: PlaceLike | None = None, **options: Unpack[_Options]
+    fn: None = None, place: _Places = None, **options: Unpack[_Options]
 ) -> Callable[[Callable[..., Any]], "Offloaded"]: ...
 def offload(
     fn: Callable[..., Any] | None = None,
-    place: PlaceLike | None = None,
+    place: _Places = None,
     *,
     budget: Size | None = None,
     hardware: Hardware | PlaceLike | None = None,
@@ -88,10 +85,11 @@ def offload(
     Args:
       fn: any jittable function, or a callable Flax NNX or Equinox module. A `jax.jit` keeps its
         static and donated arguments. Without `fn`, `offload` returns a decorator.
-      place: the device that computes. None is the place that is current at the first call.
-      budget: the most that a call may take of the device's memory, in bytes or as in "6GiB". None
-        is nine tenths of the room on the place at the first call. On a GPU, the workspace of
-        cuBLAS and cuDNN, up to 32 MiB, comes on top.
+      place: the device that computes. None is the place that is current at the first call. With a
+        list, the weights are spread over those devices, and work runs where its weights are.
+      budget: the most that a call may take of each device's memory, in bytes or as in "6GiB". None
+        is nine tenths of the room on the place, where functions with such budgets take turns. On a
+        GPU, the workspace of cuBLAS and cuDNN, up to 32 MiB, comes on top.
       hardware: the rates to plan for: a `Hardware`, or a card's name such as "rtx4090". None is
         the place's own card. They decide what is kept, sent or computed again.
       static_argnums, static_argnames: the arguments that `fn` gets as they are, such as a size or
@@ -102,7 +100,8 @@ def offload(
     Returns:
       A function that returns once its work is done. Small results, and those that replace a donated
       argument on the place, are on the place; the rest are on the host. Its `plan(*args)` gives a
-      call's figures and runs nothing. `close()`, or the end of a `with`, frees what it keeps.
+      call's figures and runs nothing, and `stats()` what has happened so far. `close()`, or the end
+      of a `with`, frees what it keeps.
 
     Raises:
       OutOfMemoryError: from a call that cannot fit, before anything runs, with a budget that would;
@@ -124,7 +123,7 @@ def offload(
         Offloaded,
         budget=None if budget is None else parse_size(budget, "budget"),
         hardware=None if hardware is None else Hardware.of(hardware),
-        place=None if place is None else _computing(_named(place)),
+        places=() if place is None else _named(place),
         options=JitOptions(static_argnums, static_argnames, donate_argnums, donate_argnames),
     )
     return make if fn is None else make(fn)
@@ -137,7 +136,7 @@ class Offloaded:
         self,
         fn: Any,
         *,
-        place: Place | None,
+        places: tuple[Place, ...],
         budget: int | None,
         hardware: Hardware | None,
         options: JitOptions,
@@ -149,20 +148,23 @@ class Offloaded:
             )
         require_callable(fn)
         self._options = Options(fn, options)
-        self._budget, self._place, self._hardware = budget, place, hardware
-        self._spare_bytes = math.inf  # The room that a default budget leaves.
+        self._budget, self._places, self._hardware = budget, places, hardware
         functools.update_wrapper(self, fn, updated=())
         self._function = fn
         self._name: str = getattr(fn, "__name__", None) or type(fn).__name__
-        self._lock = threading.RLock()
+        self._turn, self._turns = Monitor(), 0
         self._traces = Traces(self._name)
-        self._staged = Staged(self._name, self._traces, (place,) if place else (), budget, hardware)
-        self._parts: tuple[Runner, Compiler] | None = None
+        self._staged = Staged(self._name, self._traces, places, budget, hardware)
+        self._dispatcher: Dispatcher | None = None
         self._is_closed = False
 
     def __repr__(self) -> str:
-        where = "" if self._place is None else f" on {ledger.describe(self._place)}"
-        within = "" if self._budget is None else f" within {format_bytes(self._budget)}"
+        places, budgets = self._places, [self._budget] if self._budget else []
+        if self._dispatcher is not None:
+            places = tuple(target.place for target in self._dispatcher.targets)
+            budgets = list(dict.fromkeys(target.budget for target in self._dispatcher.targets))
+        where = f" on {', '.join(map(ledger.describe, places))}" if places else ""
+        within = f" within {', '.join(map(format_bytes, budgets))}" if budgets else ""
         return f"<{'closed ' * self._is_closed}offload of {self._name}{where}{within}>"
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -175,42 +177,83 @@ class Offloaded:
         self.close()
 
     def close(self) -> None:
-        """Frees the resident and pinned weights, and the plans. Later calls raise."""
-        with self._lock:
+        """Frees the plans, and the weights that no other function shares. Later calls raise."""
+        with self._turn:
             self._is_closed = True
-            if self._parts is not None:
-                self._parts[0].release()
+            if self._dispatcher is not None:
+                self._dispatcher.release()
             self._traces.clear()
+
+    def stats(self) -> FunctionStats:
+        """What has really happened so far. It moves nothing, and waits for no call.
+
+        Returns:
+          Its `calls`, `to_device_bytes`, `to_host_bytes`, `resident_bytes` and `peak_bytes`.
+        """
+        return FunctionStats() if self._dispatcher is None else self._dispatcher.stats()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = self._arguments(args, kwargs)
         if is_tracing():
             return inline(call)
-        if thread_state.staging():
-            return self._staged(call)
-        try:
-            return self._call(call)
-        except _TransformedError:
-            pass
-        return self._staged(self._arguments(args, kwargs))
+        self._require_open()
+        if not thread_state.staging():
+            with self._turn:
+                for restarts in itertools.count():
+                    with Block(self._read, call):
+                        outcome = self._try_call(call, may_restart=restarts < _MOST_RESTARTS)
+                    if outcome is not _Outcome.RESTART and outcome is not _Outcome.TRANSFORMED:
+                        return outcome
+                    call = self._arguments(args, kwargs)
+                    if outcome is _Outcome.TRANSFORMED:
+                        break
+        return self._staged(call)
 
-    def _call(self, call: Arguments) -> Any:
-        with self._lock, Block(self._prepare, call) as traced:
-            if jax.ShapeDtypeStruct in map(type, call.arrays):
-                position = next(
-                    n for n in call.positions if type(call.leaves[n]) is jax.ShapeDtypeStruct
-                )
-                raise ArgumentError(
-                    f"{call.name_of(position)} is a ShapeDtypeStruct, which has no data. Pass an "
-                    "array, or call .plan() for the figures."
-                )
-            arrays = [x[...] if type(x) is jax.Ref else x for x in call.arrays]
-            outputs = (self._debugged if nans.debugged() else self._run)(traced, arrays)
+    def _try_call(self, call: Arguments, *, may_restart: bool) -> Any:
+        """The result, or an `_Outcome`."""
+        if has_tracers(call.arrays):
+            return _Outcome.TRANSFORMED
+        _require_data(call)
+        dispatcher, turns = self._start(), self._turns
+        dispatcher.regain()
+        if (traced := self._traces.get(call)) is None:
+            traced = self._aside(functools.partial(self._traces.find, call), may_restart)
+            if has_tracers(traced.trace.constants):
+                return _Outcome.TRANSFORMED
+        if self._turns != turns:  # That call may have changed this one's modules.
+            return _Outcome.RESTART
+        arrays = [x[...] if type(x) is jax.Ref else x for x in call.arrays]
+        # Like `jit`, it donates nothing under `jax.debug_nans`: the search needs the arguments.
+        placement = dispatcher.placement(traced.trace, arrays, donates=not nans.debugged())
+        if (plan := dispatcher.find(traced, placement)) is None:
+            make = functools.partial(dispatcher.plan, traced, placement, is_call=True)
+            plan = self._aside(make, may_restart)
+            if self._turns != turns:
+                return _Outcome.RESTART
+        self._turns += 1
+        try:
+            outputs = dispatcher.run(Call(plan, traced.trace, arrays, placement.donors), placement)
+        except NoRoomError as error:
+            lack = error.with_traceback(None)
+        else:
             result, refs = traced.trace.result(call, outputs)
             for position, value in refs.items():
                 ref = call.leaves[position]
                 ref[...] = put(value, ref.sharding)
             return result
+        dispatcher.shrink(lack, may_retry=may_restart)
+        return _Outcome.RESTART
+
+    def _aside(self, work: Callable[[], _T], lets_others_run: bool = True) -> _T:
+        """Traces or compiles, while the calls that have their plans take their turns."""
+        if not lets_others_run:
+            return work()
+        found: list[_T] = []
+        self._turn.call_unlocked(lambda: found.append(work()))
+        if self._is_closed:
+            self._traces.clear()
+        self._require_open()
+        return found[0]
 
     def plan(self, /, *args: Any, **kwargs: Any) -> OffloadPlan:
         """The figures of a call with these arguments. It compiles, and runs nothing.
@@ -228,151 +271,71 @@ class Offloaded:
         call = self._arguments(args, kwargs)
         if thread_state.staging():
             supported.refuse_transformation(self._name)
-        with self._lock, Block(self._prepare, call) as traced, Progress(self._name) as progress:
-            placement = self._start()[0].placement(traced.trace, call.arrays)
-            program = self._program(traced, placement, progress, is_call=False)
-        assert self._place is not None and self._budget is not None and self._hardware is not None
-        title = f"{self._name} on {ledger.describe(self._place)}"
-        return report(program, title, self._budget, self._hardware)
+        with self._turn, Block(self._read, call):
+            if has_tracers(call.arrays):
+                supported.refuse_transformation(self._name)
+            dispatcher = self._start()
+            traced = self._aside(functools.partial(self._traces.find, call))
+            if has_tracers(traced.trace.constants):
+                supported.refuse_transformation(self._name)
+            placement = dispatcher.placement(traced.trace, call.arrays)
+            plan = self._aside(functools.partial(dispatcher.plan, traced, placement, is_call=False))
+        return report(plan, self._name, dispatcher.targets)
 
     def _arguments(self, args: Any, kwargs: Any) -> Arguments:
         devices.refuse_forked()
         return Arguments(self._function, self._options, args, kwargs)
 
-    def _prepare(self, scope: Scope, call: Arguments) -> Traced:
+    def _read(self, scope: Scope, call: Arguments) -> None:
+        """The caller has the turn."""
         scope.enter(thread_state.on_one_device())
         if call.module_positions:
             scope.enter(nnx_modules.tracking())
+        self._require_open()
+        call.read()
+
+    def _require_open(self) -> None:
         if self._is_closed:
             raise EngineError(f"This offload of {self._name} has been closed. Make a new one.")
-        call.read()
-        if has_tracers(call.arrays):
-            raise _TransformedError
-        if has_tracers((traced := self._traces.find(call)).trace.constants):
-            raise _TransformedError
-        return traced
 
-    def _run(self, traced: Traced, arrays: list[Any], *, donates: bool = True) -> list[Any]:
-        runner, _ = self._start()
-        placement = runner.placement(traced.trace, arrays, donates=donates)
-        assert self._budget is not None
-        known = traced.plans.get(self._key(traced, placement))
-        is_first = known is None or not known.has_run
-        with Progress(self._name, is_wanted=is_first) as progress:
-            program = self._program(traced, placement, progress, is_call=True)
-            require_host_room(program, arrays, self._name)
-            if is_first:
-                self._require_room(program, runner)
-            outputs = self._explained(program, traced.trace, arrays, placement, progress)
-        program.has_run = True
-        return outputs
-
-    def _explained(self, *run: Any) -> list[Any]:
-        try:
-            return self._start()[0].run(*run)
-        except Exception as error:
-            assert self._place is not None
-            note.explain_offloaded(error, self._place)
-            raise
-
-    def _debugged(self, traced: Traced, arrays: list[Any]) -> list[Any]:
-        """Under `jax.debug_nans`. Like `jit` it donates nothing: the search needs the arguments."""
-        kinds = nans.debugged()
-        with thread_state.options(debug_nans=False, debug_infs=False):
-            outputs = self._run(traced, arrays, donates=False)
-            if not (found := [kind for kind in kinds if nans.is_among(kind, outputs)]):
-                return outputs
-            del outputs
-            search, quiet = nans.Search(found[0], self._name), Progress(self._name, is_wanted=False)
-            placement = self._start()[0].placement(traced.trace, arrays, donates=False)
-            program = self._program(traced, placement, quiet, is_call=True)
-            assert self._budget is not None
-            if not nans.fits_unfused(program, self._budget):
-                tiled = self._planner(quiet).in_tiles(traced.trace, placement, self._budget)
-                program = tiled or program
-            self._explained(program, traced.trace, arrays, placement, quiet, search.launch)
-        raise search.not_found()
-
-    def _start(self) -> tuple[Runner, Compiler]:
-        if self._parts is None:
-            place = self._place or _computing(as_place(None))
-            if self._budget is None:
-                if (room := _room_on(place)) is None:
-                    raise SettingsError(
-                        f"The room on {place} is unknown, so offload has no default budget. Give "
-                        "one, such as budget='4GiB'."
-                    )
-                self._budget = max(1, int(_DEFAULT_SHARE * room))
-                self._spare_bytes = max(0, room - self._budget)
-            self._hardware = self._hardware or Hardware.of(place)
-            self._place, self._parts = place, (Runner(place), Compiler(place.sharding))
-        return self._parts
-
-    def _program(
-        self, traced: Traced, placement: Placement, progress: Progress, *, is_call: bool
-    ) -> Program:
-        def make() -> Program:
-            assert self._budget is not None
-            planner = self._planner(progress, may_evict=is_call)
-            return planner.plan(
-                traced.trace, placement, self._budget, self._name, self._spare_bytes
-            )
-
-        key = self._key(traced, placement)
-        return traced.plans.get(key) or traced.plans.add(key, make())
-
-    def _key(self, traced: Traced, placement: Placement) -> Placement:
-        assert self._budget is not None
-        return placement.ignoring(results.replaced_by_small(traced.trace.outputs, self._budget))
-
-    def _planner(self, progress: Progress, *, may_evict: bool = False) -> Planner:
-        runner, compiler = self._start()
-
-        def evict(nbytes: int) -> bool:
-            if is_enough := may_evict and runner.resident_bytes() >= max(1, nbytes):
-                runner.evict()
-            return is_enough
-
-        assert self._place is not None and self._hardware is not None
-        return Planner(self._place, self._hardware, compiler, runner.home_of, progress, evict)
-
-    def _require_room(self, program: Program, runner: Runner) -> None:
-        """Checks for room up front: a failure in mid-call would lose the donated arguments."""
-        assert self._place is not None
-        if (room := _room_on(self._place)) is None:
-            return
-        workspace = program.workspace_bytes
-        if (needed := program.peak_bytes + workspace) > (room := room + runner.resident_bytes()):
-            beside = f", and {format_bytes(workspace)} of workspace for CUDA's libraries"
-            error = OutOfMemoryError(
-                f"{self._name} is planned to take {format_bytes(program.peak_bytes)} of its "
-                f"{format_bytes(self._budget)} budget{beside if workspace else ''}, but "
-                f"{ledger.describe(self._place)} has room for {format_bytes(room)}. Give a budget "
-                f"below {format_bytes(room - workspace) if 0 < workspace < room else 'that'}, or "
-                "free some arrays."
-            )
-            note.explain_offloaded(error, self._place, needed)
-            raise error
+    def _start(self) -> Dispatcher:
+        if self._dispatcher is None:
+            places = self._places or (_computing(as_place(None)),)
+            self._dispatcher = Dispatcher(self._name, places, self._budget, self._hardware)
+        return self._dispatcher
 
 
-class _TransformedError(Exception):
-    pass
+class _Outcome(enum.Enum):
+    RESTART = enum.auto()
+    TRANSFORMED = enum.auto()  # It has tracers, of a transformation that stages nothing.
 
 
-def _named(place: PlaceLike) -> Place:
+def _require_data(call: Arguments) -> None:
+    if jax.ShapeDtypeStruct in map(type, call.arrays):
+        position = next(n for n in call.positions if type(call.leaves[n]) is jax.ShapeDtypeStruct)
+        raise ArgumentError(
+            f"{call.name_of(position)} is a ShapeDtypeStruct, which has no data. Pass an array, or "
+            "call .plan() for the figures."
+        )
+
+
+def _named(given: PlaceLike | Sequence[PlaceLike]) -> tuple[Place, ...]:
     try:
-        return as_place(place)
+        several = given if isinstance(given, list | tuple) else [given]
+        places = tuple(map(as_place, several))
     except PlaceError as error:
         annotate(error, "offload takes the place second, and its budget by name: budget='4GiB'.")
         raise
+    kinds = {_computing(place).type for place in places}
+    if len(kinds) != 1 or len(set(places)) < len(places) or any(x is None for x in several):
+        raise PlaceError(
+            f"offload cannot spread its work over {given!r}. Give one or more devices of one kind, "
+            "each once, as in ['gpu:0', 'gpu:1']. What fits on none stays on the host."
+        )
+    return places
 
 
 def _computing(place: Place) -> Place:
     if place.type is AllocationType.GPUPINNED:
         raise PlaceError(f"{place} is host memory. Name the GPU that computes.")
     return place
-
-
-def _room_on(place: Place) -> int | None:
-    figures = stats.memory_stats(place)
-    return stats.room(figures, stats.usage_of(place, lambda: figures.in_use_bytes))

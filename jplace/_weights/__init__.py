@@ -1,1 +1,1 @@
-"""Host arrays that are kept on a device under a budget: the store."""
+"""Host arrays that are kept on a device: its one cache, and the store on top of that."""

@@ -1,7 +1,7 @@
 """An entry's host copy: pinned, pageable, or a file that stays mapped."""
 
 import contextlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ from jplace._transfer.leaves import is_read_only_map
 from jplace._transfer.plan import execute, plan_transfer
 from jplace._transfer.routes import resending
 from jplace._transfer.sources import Owner, SourceTree, check_tree, of_array
+from jplace._weights.copies import identity
 from jplace._weights.order import History
 
 
@@ -89,8 +90,15 @@ class Entry:
     def host_leaves(self) -> Sequence[Any]:
         return self._tree.leaves
 
-    def load(self, place: Place, *, wait: bool, has_fallback: bool) -> list[Any]:
-        """The leaves in new buffers on the device."""
+    def identities(self) -> dict[Hashable, int]:
+        """The position of each array whose copy on the device a function could use too."""
+        plain = (x for x in self._tree.sources if not (x.weak or is_key(x.dtype)))
+        return {identity(source.data): source.position for source in plain}
+
+    def load(
+        self, place: Place, found: Mapping[int, jax.Array], *, wait: bool, has_fallback: bool
+    ) -> tuple[list[Any], int]:
+        """The leaves on the device, and the bytes sent. It uses the copies `found`, by position."""
         if any(source.data.is_deleted() for source in self._tree.owned_by(Owner.JAX)):
             raise TransferError(
                 f"The host copy of {self.name!r} has been deleted or donated: store[name] is the "
@@ -102,13 +110,21 @@ class Entry:
                 self._renew(GPUPinnedPlace(place.device_id))
                 self._sends = 0
             self._sends += 1
-        plan = plan_transfer(resending.through_views(self._tree, to), to, force_copy=True)
+        tree = resending.through_views(self._tree, to)
+        kept = [
+            x for x in tree.sources if x.position in found and found[x.position].dtype == x.dtype
+        ]
+        there = {source.position for source in kept}
+        each = [None if source.position in there else to for source in tree.sources]
+        plan = plan_transfer(tree, each if kept else to, force_copy=True)
         leaves = execute(plan, wait=wait, has_fallback=has_fallback)
+        for position in there:
+            leaves[position] = found[position]
         for position, _, dtype, _, _ in self._tree.sources:
             if is_key(dtype) and not is_key(leaves[position].dtype):
                 leaves[position] = jax.random.wrap_key_data(leaves[position], dtype=dtype)
         origins.credit(leaves, self._request)
-        return leaves
+        return leaves, self.nbytes - sum(source.nbytes for source in kept)
 
     def tree(self, leaves: list[Any]) -> Any:
         return self._tree.structure.unflatten(leaves)

@@ -16,8 +16,12 @@ class Copy:
         self.arrival = Fence(())
         self.failed = False
         self.claimed = False  # Whether a lease has counted its load as a miss.
+        self.is_shared = False  # Whether an offloaded function may hold some of its arrays.
         self.leases = 0
         self.fences: dict[threading.Thread | None, Fence] = {}
+
+    def arrays(self) -> list[Any]:
+        return [] if self.leaves is None else self.entry.arrays(self.leaves)
 
     def unpassed_fences(self) -> list[Fence]:
         self.fences = {key: fence for key, fence in list(self.fences.items()) if not fence.passed()}
@@ -27,7 +31,7 @@ class Copy:
         """Whether an array has been donated or deleted, or its transfer failed after all."""
         if self.leaves is None:
             return False
-        was_donated = any(array.is_deleted() for array in self.entry.arrays(self.leaves))
+        was_donated = any(array.is_deleted() for array in self.arrays())
         return was_donated or (self.arrival.passed() and self.arrival.failed)
 
 

@@ -1,4 +1,4 @@
-"""The device half of a store: which entries are there, who leases them, and the budget.
+"""A store's part of a device's cache: which entries are there, who leases them, and the budget.
 
 Guarantees:
 - `used` never passes the budget. It counts idle, leased and in-flight copies, and room is made
@@ -7,7 +7,7 @@ Guarantees:
   leased it, have ended.
 - Transfers and waits for the device happen outside the lock.
 - A request that the budget can never satisfy raises before it evicts anything. One that the device
-  refuses raises only once no idle copy is left.
+  refuses raises only once the device's cache has no idle copy left.
 - No lease is given for an entry whose mapped file has changed, even from a resident copy: other
   entries would come from the new file.
 - The primary state is the copies and the leases. The counts and the eviction order are derived from
@@ -20,29 +20,33 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jplace._backend.fence import Fence, LateFence, order_copies_first
 from jplace._base.errors import EngineError, OutOfMemoryError
 from jplace._base.lifetime.blocks import Block, Scope
-from jplace._base.lifetime.monitor import Monitor, Repairable, change
+from jplace._base.lifetime.monitor import Repairable, change
 from jplace._base.sizes import format_bytes
 from jplace._base.trees.flatten import flatten
-from jplace._memory import ledger
 from jplace._place.place import Place
 from jplace._transfer import mapped_files
 from jplace._transfer.leaves import is_read_only_map
+from jplace._weights.cache import cache_of
 from jplace._weights.entry import Entry
 from jplace._weights.leases import Copy, Lease
 from jplace._weights.order import EvictionOrder
 
 
 class Residency(Repairable):
+    lends, yields, is_checked = True, False, False
+
     def __init__(self, place: Place, budget: int) -> None:
-        super().__init__(Monitor())
+        self._cache = cache_of(place)
+        super().__init__(self._cache.lock)
         self.place = place
         self.budget = budget
         self.peak = self.transferred = self.hits = self.misses = self.evictions = 0
@@ -56,7 +60,7 @@ class Residency(Repairable):
         self._maps: weakref.WeakKeyDictionary[Entry, list[Any]] = weakref.WeakKeyDictionary()
         self._clock = 0
         self._repair()
-        ledger.account_of(place).stores.add(self)
+        self._cache.add(self)
 
     def _repair(self) -> None:
         self.used = sum(copy.entry.nbytes for copy in self._held)
@@ -243,7 +247,7 @@ class Residency(Repairable):
             raise EngineError("This OffloadStore has been closed. Make a new one.")
         self._settle()
         for entry in entries:
-            if (copy := self._copies.get(entry)) is not None and copy.is_lost():
+            if (copy := self._copies.get(entry)) is not None and not self._may_lease(copy):
                 self._disown(entry)
         missing = [entry for entry in entries if entry not in self._copies]
         present = (self._copies[entry] for entry in entries if entry in self._copies)
@@ -263,12 +267,18 @@ class Residency(Repairable):
             self._take(lease, entry)
         return None
 
+    def _may_lease(self, copy: Copy) -> bool:
+        if copy.is_shared and self._cache.take_for_lease(copy.arrays()):
+            copy.is_shared = False
+        return not (copy.is_shared or copy.is_lost())
+
     def _take(self, lease: Lease, entry: Entry) -> None:
         if (copy := self._copies.get(entry)) is None:
             lease.to_load.append(copy := Copy(entry))
             self._held[copy] = None
             lease.copies[entry] = self._copies[entry] = copy
             self.used += entry.nbytes
+            self._cache.has_grown(self, entry.nbytes)
             if self.used > self.peak:
                 self.peak = self.used
         else:
@@ -351,7 +361,6 @@ class Residency(Repairable):
                     copy.arrival = Fence(copy.entry.arrays(leaves))
                     order_copies_first(self._device)
                 copy.leaves = leaves
-                self.transferred += copy.entry.nbytes
             finally:
                 del leaves  # A traceback would keep them.
             self.lock.notify_all()
@@ -359,14 +368,46 @@ class Residency(Repairable):
     def _load_one(self, entry: Entry, *, wait: bool, is_optional: bool) -> list[Any]:
         """Loads an entry, evicting idle copies if the device has less room than the budget."""
         self.require_unchanged([entry])  # The wait for room may have been long.
+        found = self._cache.take_from_functions(entry.identities)
+
+        def load(*, has_fallback: bool) -> list[Any]:
+            leaves, nbytes = entry.load(self.place, found, wait=wait, has_fallback=has_fallback)
+            self.transferred += nbytes
+            return leaves
+
         while self._has_idle():
             with contextlib.suppress(OutOfMemoryError):
-                return entry.load(self.place, wait=wait, has_fallback=True)
+                return load(has_fallback=True)
             goal = self.used - max(entry.nbytes, 1)
             previous_use = entry.history.last_use if is_optional else entry.history.previous_use
             while fences := self._give_way(goal, previous_use):
                 _wait_for(fences)
-        return entry.load(self.place, wait=wait, has_fallback=is_optional)
+        while not is_optional and self._cache.others(self):
+            with contextlib.suppress(OutOfMemoryError):
+                return load(has_fallback=True)
+            if not self._cache.evict(self, max(entry.nbytes, 1), evicts_all=True):
+                break
+        return load(has_fallback=is_optional)
+
+    def held(self, *, in_use: bool) -> Iterator[jax.Array]:
+        """The least recently used come first."""
+        for copy in sorted(self._held, key=lambda copy: copy.entry.history.last_use):
+            if bool(copy.leases) == in_use:
+                yield from copy.arrays()
+
+    def whole_copies(self, identities: Container[Hashable]) -> Iterator[tuple[Hashable, jax.Array]]:
+        for copy in list(self._copies.values()):
+            if copy.leaves is not None and not (copy.leases or copy.is_lost()):
+                for key, position in copy.entry.identities().items():
+                    if key in identities:
+                        copy.is_shared = True
+                        yield key, copy.leaves[position]
+
+    @change
+    def drop(self, ids: Container[int]) -> None:
+        for entry, copy in list(self._copies.items()):
+            if not copy.leases and any(id(array) in ids for array in copy.arrays()):
+                self._disown(entry, is_eviction=True)
 
     @change
     def _has_idle(self) -> bool:

@@ -457,10 +457,14 @@ def test_a_store_gives_way_when_the_device_is_full(gpu):
 def test_two_stores_take_turns_on_one_card(gpu):
     with OffloadStore(gpu, "8MiB") as a, OffloadStore(gpu, "8MiB") as b, room_for(gpu, 12 * MIB):
         a["w"], b["w"] = floats(8 * MIB, 1), floats(8 * MIB, 2)
-        use(a, "w")
-        pytest.raises(OutOfMemoryError, use, b, "w").match(r"8.0 MiB idle .* store.evict\(\)")
-        for idle, busy, value in [(a, b, 2), (b, a, 1)] * 2:
-            assert idle.evict() == 8 * MIB and use(busy, "w")[0] == value
+        for idle, busy, value in [(b, a, 1), (a, b, 2)] * 2:
+            assert use(busy, "w")[0] == value and not idle.stats().resident_bytes
+        with a.resident("w") as held:
+            pytest.raises(OutOfMemoryError, use, b, "w").match("memory_limit")
+            assert held[0] == 1
+        del held
+        error = pytest.raises(OutOfMemoryError, jplace.put, floats(8 * MIB), gpu)
+        error.match(r"8.0 MiB idle .* store.evict\(\)")
 
 
 def test_a_budget_that_is_assigned_applies_or_raises(make):

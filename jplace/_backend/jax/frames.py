@@ -1,6 +1,8 @@
 """The call stacks that JAX records with its arrays."""
 
 import contextlib
+import pathlib
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +11,7 @@ import jax
 from jplace._backend.jax.fast_paths import expect, fast_path
 
 Stack: TypeAlias = Any  # Hashable, and holds code objects only: no frames, so no variables.
+_CALLBACK_FILES = [("jax", "_src", "callback.py"), ("jax", "_src", "debugging.py")]
 
 
 class Line(NamedTuple):
@@ -63,3 +66,9 @@ def lines(stack: Stack | None, is_wanted: Callable[[str], bool]) -> Iterator[Lin
 def _raw_line(code: Any, instruction: int) -> Line:
     numbers = (number for start, end, number in code.co_lines() if start <= instruction < end)
     return Line(code.co_filename, next(numbers, None) or 0, code.co_name)
+
+
+def is_in_callback() -> bool:
+    """Whether JAX runs this code for a compiled program, which cannot end before it has."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    return any(pathlib.PurePath(file).parts[-3:] in _CALLBACK_FILES for file in files)

@@ -165,7 +165,8 @@ def _pin(now: Situation) -> Iterator[str]:
 
 def live_arrays(now: Situation) -> Cause:
     holders = now.other_arrays[0]
-    if (nbytes := sum(each.nbytes for each in holders) - _idle_bytes(now)) <= 0:
+    idle = _idle_bytes(now, of_stores=True) + _idle_bytes(now, of_stores=False)
+    if (nbytes := sum(each.nbytes for each in holders) - idle) <= 0:
         return NONE
     others = "Live arrays" if now.profile is None else "Live arrays that the call does not use"
     way = f"{others} take {format_bytes(nbytes)}: {_largest(holders)}. Drop those no longer needed."
@@ -183,13 +184,23 @@ def cached_arrays(now: Situation) -> Cause:
     return Cause(nbytes, [way], is_waste=True)
 
 
-def _idle_bytes(now: Situation) -> int:
-    return sum(store.idle_bytes for store in list(now.account.stores))
+def _idle_bytes(now: Situation, *, of_stores: bool) -> int:
+    cache = now.account.cache
+    return 0 if cache is None else int(cache.idle_bytes(lends=of_stores))
 
 
 def idle_stores(now: Situation) -> Cause:
-    idle = _idle_bytes(now)
+    idle = _idle_bytes(now, of_stores=True)
     way = f"Offload stores keep {format_bytes(idle)} idle on {now.place}: call store.evict()."
+    return Cause(idle, [way], is_waste=True)
+
+
+def idle_functions(now: Situation) -> Cause:
+    idle = _idle_bytes(now, of_stores=False)
+    way = (
+        f"Offloaded functions keep {format_bytes(idle)} of weights on {now.place}: close them, or "
+        "give them smaller budgets."
+    )
     return Cause(idle, [way], is_waste=True)
 
 
@@ -268,6 +279,7 @@ ALL = (
     fragmentation,
     cached_arrays,
     idle_stores,
+    idle_functions,
     donation,
     weights,
     temporaries,

@@ -63,6 +63,7 @@ class Builder:
                     if isinstance(step, Slice):
                         found = self.window(found, step.box)
                     else:
+                        assert isinstance(step, Reshape)  # Packing comes after all inlining.
                         found = self.reshaped(found, step.shape)
                 known[value] = self.private(found) if value.is_private else found
             return known.get(value, value)

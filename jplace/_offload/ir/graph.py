@@ -8,7 +8,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
@@ -41,6 +41,15 @@ class Reshape(NamedTuple):
     shape: Shape
 
 
+class Pack(NamedTuple):
+    """Values of under eight bits as a flat array of bytes."""
+
+    bits: int
+
+
+ViewStep: TypeAlias = Slice | Reshape | Pack
+
+
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
     """An array. One with a `base` is a view of that host array, reached by `path`."""
@@ -50,7 +59,7 @@ class Value:
     home: Home = Home.TEMPORARY
     constant: Any = None  # The data of a literal, or of an array that the function closes over.
     base: "Value | None" = None
-    path: tuple[Slice | Reshape, ...] = ()
+    path: tuple[ViewStep, ...] = ()
     is_private: bool = False  # A view with a device copy of its own, which may be overwritten.
     nbytes: int = dataclasses.field(init=False)
 
@@ -135,14 +144,15 @@ class Loop:
     reverse: bool = False
     picks: bool = False  # It has one trip, and its first input is the number of the body.
     unroll: int = 1  # The user's wish to XLA.
+    most_trips: int | None = None  # Of a while loop, if that is known.
 
     def order(self) -> range:
         assert self.trips is not None
         return range(self.trips)[:: -1 if self.reverse else 1]
 
     def counts(self) -> list[int]:
-        """How often each body runs. A while loop counts as one trip."""
-        return [(self.trips or 1) + 1 - len(self.bodies), 1][: len(self.bodies)]
+        """How often each body runs. A while loop counts as its most trips, or else as one."""
+        return [(self.trips or self.most_trips or 1) + 1 - len(self.bodies), 1][: len(self.bodies)]
 
     def body_number(self, trip: int) -> int:
         return len(self.bodies) - 1 if trip + 1 == self.trips else 0

@@ -1,8 +1,9 @@
 """The ops that passes make themselves, beside those of JAX's primitives."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,7 @@ from jplace._offload.ir.boxes import Box, Shape
 from jplace._offload.ir.graph import Home, Node, Op, Runs, Value
 from jplace._transfer import staging
 
+CHOOSE, SEND, RECEIVE = "choose", "send", "receive"
 LONG_AXIS = 1 << 31  # From here on, a position needs 64 bits.
 
 
@@ -37,6 +39,47 @@ def function_op(name: str, function: Callable[..., Any], *static: Hashable, **pa
 def host_op(name: str, function: Callable[..., np.ndarray], *static: Any, **params: Any) -> Op:
     """`function` must not give a view of an argument, which a result may overwrite."""
     return Op(name, lambda *inputs: [function(*static, *inputs)], None, params, Runs.ON_HOST)
+
+
+class Choice(NamedTuple):
+    """A box of a host array, which has one row along each of `axes`, chosen at run time."""
+
+    box: Box
+    axes: Shape
+
+
+def choose(choices: Sequence[Choice]) -> Op:
+    """Takes a vector of all the starts, and then an array for each choice."""
+
+    def apply(starts: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
+        found = zip(arrays, chosen_boxes(choices, starts), strict=True)
+        return [np.array(array[boxes.index(box)]) for array, box in found]
+
+    return Op(CHOOSE, apply, None, {"choices": tuple(choices)}, Runs.ON_HOST)
+
+
+def chosen_boxes(choices: Sequence[Choice], starts: np.ndarray) -> Iterator[Box]:
+    each = iter(starts.tolist())
+    for box, axes in choices:
+        yield tuple(((at := next(each)), at + 1) if n in axes else x for n, x in enumerate(box))
+
+
+def exchange() -> tuple[Op, Op]:
+    """One device's program sends a value with the first, and another's gets it with the second."""
+    send = Op(SEND, _by_the_interpreter, object(), {}, Runs.ON_HOST, has_effects=True)
+    return send, send._replace(name=RECEIVE)
+
+
+def _by_the_interpreter(*_: Any) -> NoReturn:
+    raise AssertionError("Only the interpreter can run this op.")
+
+
+def unpack(shape: Shape, dtype: Any) -> Op:
+    return function_op("unpack", _unpack, shape, dtype)
+
+
+def _unpack(shape: Shape, dtype: Any, packed: Any) -> Any:
+    return lax.bitcast_convert_type(packed, dtype).reshape(-1)[: math.prod(shape)].reshape(shape)
 
 
 def window(shape: Shape, box: Box | None = None) -> Op:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jplace._offload.ir import text
 from jplace._offload.ir.allocator import EXACT, Allocator
 from jplace._offload.ir.boxes import Box
-from jplace._offload.ir.graph import Graph, Node, Runs, Value
+from jplace._offload.ir.graph import Graph, Node, Runs, Value, device_bytes_of
 
 
 class Write(NamedTuple):
@@ -90,14 +90,12 @@ class Program:
 
     graph: Graph
     steps: list[Step]
-    own_flops: float = 0  # Of the function as it is written.
 
     # What the pass `place` fills in.
     residents: list[Value] = dataclasses.field(default_factory=list)  # Kept between runs.
     reusable: set[Value] = dataclasses.field(default_factory=set)  # Donors that results overwrite.
-    has_run: bool = False
-    # The executables that give results their weak types. They go when the program does.
-    retypings: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+    chosen_bytes: int = 0  # Set aside for the pieces that runs choose.
+    chosen_share: float = 0  # How much of all that they could choose stays there between runs.
 
     def __repr__(self) -> str:
         return text.of_program(self)
@@ -111,13 +109,13 @@ class Program:
         wanted = set(self.residents) - {value.root for value in on_host}
         return [(n, value) for n, value in enumerate(self.graph.inputs) if value in wanted]
 
-    def all_residents(self) -> Iterator[Value]:
-        """What stays on the device after a run: its own residents, and its branches'."""
-        yield from self.residents
-        for step in self.steps:
-            if step.runs is Runs.BY_TRIPS and step.nodes[0].loop.picks:
-                for body in step.bodies:
-                    yield from body.all_residents()
+    @functools.cached_property
+    def overwritten(self) -> set[Value]:
+        return set(self.graph.overwrites.values())
+
+    @functools.cached_property
+    def resident_bytes(self) -> int:
+        return device_bytes_of(self.residents)
 
     def segments(self) -> Iterator[Step]:
         """The steps that have executables, those in loops and branches too."""
@@ -127,7 +125,7 @@ class Program:
             for body in step.bodies:
                 yield from body.segments()
 
-    @property
+    @functools.cached_property
     def workspace_bytes(self) -> int:
         """What cuBLAS and cuDNN take beside the budget. Their calls run one at a time."""
         return max((step.executable.workspace_bytes for step in self.segments()), default=0)
@@ -139,3 +137,23 @@ class Program:
     @property
     def peak_bytes(self) -> int:
         return max(step.used_bytes for step in self.steps)
+
+
+@dataclasses.dataclass(eq=False)
+class Plan:
+    """A program for each device that a call uses, by its number among the function's places.
+
+    Their graphs have the same inputs.
+    """
+
+    programs: dict[int, Program]
+    owners: Sequence[tuple[int, int]]  # For each result, its device and its number there.
+    devices: Mapping[Value, int]  # Of the arrays that are on one, if that is not the first.
+    own_flops: float = 0  # Of the function as it is written.
+    has_run: bool = False
+    # The executables that give results their weak types. They go when the plan does.
+    retypings: dict[Hashable, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self.programs[0].graph.inputs

@@ -20,6 +20,8 @@ class _Names:
             f"[{','.join(f'{a}:{b}' for a, b in step.box)}]"
             if hasattr(step, "box")
             else f".reshape{step.shape}"
+            if hasattr(step, "shape")
+            else ".packed"
             for step in value.path
         )
         return f"v{self._numbers[value.root]}{''.join(steps)}"

@@ -1,4 +1,4 @@
-"""Moves a dynamic slice of a large value before its makers, which then compute only those rows."""
+"""Moves a dynamic slice of a large value or a table before its makers, which then compute less."""
 
 import functools
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.graph import Node, Value
 from jplace._offload.ir.limits import Limits
 from jplace._offload.passes.lower import Lowering
+from jplace._offload.passes.weights.tables import is_from_host
+from jplace._offload.rules import picks
 from jplace._offload.rules.index import Index, Tile
 from jplace._offload.rules.indexing import signed
 from jplace._offload.rules.table import indices_of
@@ -24,9 +26,10 @@ def narrowed(to: Lowering, node: Node, limits: Limits) -> Value | None:
     (operand, *starts), (output,) = node.inputs, node.outputs
     axes = [n for n, length in enumerate(operand.shape) if output.shape[n] < length < ops.LONG_AXIS]
     axis = min(axes, key=lambda n: output.shape[n] / operand.shape[n], default=None)
-    if ops.window_box(node) or axis is None or limits.is_large(output):
+    is_chosen = picks.table_of(node, limits) is not None and is_from_host(operand, to.makers)
+    if ops.window_box(node) or axis is None or (limits.is_large(output) and not is_chosen):
         return None
-    rows = _Rows(to, limits, starts[axis], operand.shape[axis], output.shape[axis])
+    rows = _Rows(to, limits, starts[axis], operand.shape[axis], output.shape[axis], is_chosen)
     if rows.index_of(operand, axis) is None:
         return None
     part, starts[axis] = rows.of(operand, axis), ops.literal(0, starts[axis].dtype)
@@ -40,7 +43,12 @@ def _slice(to: Lowering, array: Value, starts: Sequence[Value], output: Value) -
 
 
 class _Rows:
-    def __init__(self, to: Lowering, limits: Limits, start: Value, size: int, length: int) -> None:
+    """With `is_chosen`, it also goes through values that are not large, to an expert's table."""
+
+    def __init__(
+        self, to: Lowering, limits: Limits, start: Value, size: int, length: int, is_chosen: bool
+    ) -> None:
+        self._is_chosen = is_chosen
         self._to, self._limits, self._length = to, limits, length
         self._known: dict[tuple[Value, int], Value] = {}
         self._unclamped, self._last_start = start, size - length
@@ -55,7 +63,10 @@ class _Rows:
     def index_of(self, value: Value, axis: int) -> Index | None:
         """One that takes the same rows of its operands, and has the others at hand."""
         maker = self._to.makers.get(value)
-        if maker is None or len(maker.outputs) > 1 or not self._limits.is_large(value):
+        if maker is None or len(maker.outputs) > 1:
+            return None
+        is_table = self._is_chosen and is_from_host(value, self._to.makers)
+        if not (is_table or self._limits.is_large(value)):
             return None
         for index in indices_of(maker):
             spans = (*index.inputs.values(), *index.outputs.values())

@@ -9,12 +9,14 @@ from jplace._offload.ir.limits import Limits
 from jplace._offload.passes.fusion.pending import needs_loop
 from jplace._offload.passes.lower import Lowering
 from jplace._offload.passes.narrow import narrowed
+from jplace._offload.passes.weights.experts import choose_experts
+from jplace._offload.passes.weights.merge import merge_choices
 from jplace._offload.rules.table import Trait, has, rule_of
 
 
 def rewrite(graph: Graph, limits: Limits) -> Graph:
-    to = _Rewriter(limits)
-    return to.graph(graph.inputs, graph.giving(to.inline(graph, graph.inputs)))
+    graph, to = choose_experts(graph, limits), _Rewriter(limits)
+    return merge_choices(to.graph(graph.inputs, graph.giving(to.inline(graph, graph.inputs))))
 
 
 class _Rewriter(Lowering):

@@ -12,6 +12,7 @@ from jplace._offload.passes.in_place import update_in_place
 from jplace._offload.passes.order import order, with_early_loops
 from jplace._offload.passes.segment import segment
 from jplace._offload.passes.unroll import is_short, unroll
+from jplace._offload.passes.weights.pack import with_packed_operands
 from jplace._offload.timing.work import work_of
 
 # Gives segments their executables and XLA's temporaries. It takes the room too.
@@ -46,7 +47,7 @@ def schedule(graph: Graph, limits: Limits, compile_all: Compile) -> Program:
                 _plan_bodies(step, graph, limits, compile_all)
         compile_all([step for step in steps if step.runs is Runs.ON_DEVICE], limits.room)
 
-    groups = [list(graph.nodes)] if limits.is_whole else order(graph)
+    groups = [list(graph.nodes)] if limits.is_whole else with_packed_operands(graph, order(graph))
     steps = segment(graph, groups, limits, prepare)
     for step in steps:
         if step.runs is Runs.ON_DEVICE:

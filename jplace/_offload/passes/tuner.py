@@ -4,17 +4,19 @@ It allocates each operation's arrays at full size. That grows XLA's pool for goo
 do not fit, each candidate kernel may stall for ten seconds.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from jplace._backend import tuning
 from jplace._backend.jax.executables import Executable
 from jplace._backend.tuning import CUBLAS_WORKSPACE, REDZONES
+from jplace._base.lifetime.blocks import Block
 from jplace._base.sizes import MIB
 from jplace._diagnose.programs import tuner
+from jplace._memory.room import room_on
 from jplace._offload.ir.program import Step
 from jplace._offload.passes import footprint
 from jplace._place.place import Place
+from jplace._weights.holdings import Holdings
 
 _CACHE_FLUSH = 128 * MIB  # The tuner takes twice the L2 cache, which has 50 MiB on an H100.
 # Before XLA has fused and merged operations, their arrays are only a guess at the tuner's.
@@ -22,15 +24,17 @@ _MARGIN = 8
 
 
 class Tuner:
-    """For one plan on a GPU.
+    """For one plan on a GPU. It leaves the calls that other threads make meanwhile their room."""
 
-    Args:
-      evict: frees at least that many bytes of the device if it can, and says whether it has.
-    """
-
-    def __init__(self, place: Place, evict: Callable[[int], bool]) -> None:
-        self._place, self._evict = place, evict
+    def __init__(self, place: Place, holdings: Holdings, *, may_evict: bool) -> None:
+        self._place, self._holdings, self._may_evict = place, holdings, may_evict
+        self._cache, self._starts = holdings.cache, holdings.cache.starts
+        self._most_bytes = 0  # That it has allowed the autotuner.
         self.is_on = True
+
+    @property
+    def _is_alone(self) -> bool:
+        return self._cache.starts == self._starts and not self._cache.is_busy()
 
     def is_safe(self, step: Step, room: int) -> bool:
         """Whether the step plainly fits the plan's room, and its tuning the device's."""
@@ -52,19 +56,31 @@ class Tuner:
             return self.is_on
         room = tuner.room(self._place)
         lacking = _CACHE_FLUSH + sum(allocations) - (room.nbytes if room else 0)
-        return self._evict(lacking) and self._holds(allocations)
+        if not (self._may_evict and self._is_alone):
+            return False
+        return self._cache.evict_own_too(self._holdings, lacking) and self._holds(allocations)
 
     def _holds(self, allocations: list[int]) -> bool:
         room = tuner.room(self._place)
-        return room is None or room.holds([_CACHE_FLUSH, *allocations])
+        for_calls = 0 if self._is_alone else self._cache.last_claim
+        if holds := room is None or room.holds([_CACHE_FLUSH, for_calls, *allocations]):
+            self._most_bytes = max(self._most_bytes, _CACHE_FLUSH + sum(allocations))
+        return holds
 
     def compile(self, lowered: Any) -> Any | None:
         """None if the device has no room to tune it after all."""
-        if self.is_on:
-            try:
-                return lowered.compile()
-            except Exception as error:
-                if not tuning.ran_out_of_memory(error):
-                    raise
-            self.is_on = False  # The estimates are too low, and each further try would stall.
+        if not self.is_on:
+            return None
+        try:
+            with Block(self._cache.try_reserve, self._claim()) as has_room:
+                return lowered.compile() if has_room else None
+        except Exception as error:
+            if not tuning.ran_out_of_memory(error):
+                raise
+        self.is_on = False  # The estimates are too low, and each further try would stall.
         return None
+
+    def _claim(self) -> int:
+        """Calls keep to a `memory_limit`, and the autotuner can use the room beyond that."""
+        own, limited = tuner.room(self._place), room_on(self._place)
+        return self._most_bytes - (own.nbytes - limited.nbytes if own and limited else 0)

@@ -10,15 +10,15 @@ from jplace._backend import host
 from jplace._base.sizes import format_bytes
 from jplace._diagnose.reports import render
 from jplace._diagnose.reports.plots import new_axes
-from jplace._memory import origins
-from jplace._offload.ir.graph import device_bytes_of
-from jplace._offload.ir.program import Program, Step
+from jplace._memory import ledger, origins
+from jplace._offload.ir.program import Plan, Program, Step
+from jplace._offload.passes.planner import Target
 from jplace._offload.report import chart
 from jplace._offload.report.advice import advice
 from jplace._offload.rules.table import Trait, has
 from jplace._offload.timing.hardware import Hardware
 from jplace._offload.timing.host_memory import host_bytes
-from jplace._offload.timing.simulate import Lane, Row, Span, simulate
+from jplace._offload.timing.simulate import Lane, Row, Span, in_sequence, simulate
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,10 +47,10 @@ class OffloadPlan:
 
     It prints as a table, with what limits the call and the lines that take the most time. All times
     are estimates from the rates of `hardware`. A `while_loop` counts as one iteration, and a `cond`
-    as its slowest branch.
+    as its slowest branch. Experts count as equally likely to be chosen.
 
     Attributes:
-      peak_bytes: the most of the budget that is in use at once.
+      peak_bytes: the most of the budget that is in use at once, on the fullest device.
       resident_bytes: the weights that stay on the device between calls.
       to_device_bytes, to_host_bytes: what is copied each way.
       workspace_bytes: what cuBLAS and cuDNN take of a GPU, outside the budget.
@@ -127,19 +127,29 @@ class OffloadPlan:
         return ax
 
 
-def report(program: Program, title: str, budget: int, hardware: Hardware) -> OffloadPlan:
-    simulation = simulate(program, hardware)
+def report(plan: Plan, name: str, targets: Sequence[Target]) -> OffloadPlan:
+    """Several devices are taken to work one after the other."""
+    programs, hardware = list(plan.programs.values()), targets[0].hardware
+    parts = {n: simulate(program, targets[n].hardware) for n, program in plan.programs.items()}
+    simulation = in_sequence(parts.values())
     flops = round(sum(row.flops for row in simulation.rows))
-    repeated = max(0, flops - round(program.own_flops))
+    repeated = max(0, flops - round(plan.own_flops))
     copies = simulation.busy[Lane.TO_DEVICE], simulation.busy[Lane.TO_HOST]
-    on_host = host_bytes(program, program.reusable)
-    notes = advice(program, simulation, hardware, repeated / max(1, flops), budget)
+    on_host = sum(host_bytes(program, program.reusable) for program in programs)
+    slowest = max(parts, key=lambda n: parts[n].seconds)
+    fullest = max(parts, key=lambda n: plan.programs[n].peak_bytes)
+    share, budget = repeated / max(1, flops), targets[fullest].budget
+    notes = [advice(plan.programs[slowest], parts[slowest], hardware, share, budget)]
+    places = [ledger.describe(target.place) for target in targets]
+    for n, program in plan.programs.items() if len(targets) > 1 else ():
+        peak, own = format_bytes(program.peak_bytes), format_bytes(targets[n].budget)
+        notes.append(f"{places[n]} has a peak of {peak}, within {own}.")
     return OffloadPlan(
-        peak_bytes=program.peak_bytes,
-        resident_bytes=device_bytes_of(program.all_residents()),
+        peak_bytes=plan.programs[fullest].peak_bytes,
+        resident_bytes=sum(x.resident_bytes + x.chosen_bytes for x in programs),
         to_device_bytes=simulation.to_device_bytes,
         to_host_bytes=simulation.to_host_bytes,
-        workspace_bytes=program.workspace_bytes,
+        workspace_bytes=max(program.workspace_bytes for program in programs),
         host_bytes=on_host,
         seconds=simulation.seconds,
         compute_seconds=simulation.busy[Lane.COMPUTING],
@@ -147,26 +157,27 @@ def report(program: Program, title: str, budget: int, hardware: Hardware) -> Off
         flops=flops,
         recomputed_flops=repeated,
         hardware=hardware,
-        _title=title,
+        _title=f"{name} on {', '.join(places)}",
         _budget=budget,
-        _executables=len({step.executable for step in program.segments()}),
-        _notes=(notes, *_warnings(program, on_host)),
+        _executables=len({step.executable for x in programs for step in x.segments()}),
+        _notes=(*notes, *_warnings(programs, on_host)),
         _lines=_by_line(simulation.rows, hardware),
         _levels=_levels(simulation.rows),
         _spans=tuple(simulation.spans),
     )
 
 
-def _warnings(program: Program, on_host: int) -> list[str]:
+def _warnings(programs: Sequence[Program], on_host: int) -> list[str]:
     found = []
     if on_host > (total := host.total_bytes()):
         found.append(
             f"This machine has {format_bytes(total)} of host memory: too little to run it."
         )
-    if program.workspace_bytes:
-        workspace = format_bytes(program.workspace_bytes)
+    if nbytes := max(program.workspace_bytes for program in programs):
+        workspace = format_bytes(nbytes)
         found.append(f"CUDA's libraries take {workspace} of workspace beside the budget.")
-    if untuned := {x.executable for x in program.segments() if x.executable.to_tune}:
+    steps = (step for program in programs for step in program.segments())
+    if untuned := {step.executable for step in steps if step.executable.to_tune}:
         found.append(
             f"The device had no room for XLA to tune {len(untuned)} of the executables, which may "
             "be slower."

@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.evaluate import loop_op
 from jplace._offload.ir.graph import Graph, Node, Value
 from jplace._offload.rules.index import Index, Span, Tile
+
+if TYPE_CHECKING:
+    from jplace._offload.passes.lower import Lowering
 
 IndicesOf: TypeAlias = Callable[[Node], list[Index]]
 _Port: TypeAlias = tuple[bool, int]  # Whether it is an output, and its position.
@@ -143,24 +146,48 @@ def _independent(node: Node, bodies: list[_Body], output: int, axis: int) -> Ind
 
 
 def _tile(bodies: list[Graph], cuts: list[_Cuts], tile: Tile) -> Sequence[Value]:
-    graphs = tuple(_narrowed(*pair, tile) for pair in zip(bodies, cuts, strict=True))
-    op = loop_op(dataclasses.replace(tile.node.loop, bodies=graphs))
+    graphs = []
+    for body, own in zip(bodies, cuts, strict=True):
+        # It takes the tile's start too, for `iota` and random bits.
+        start = tile.start.like()
+        graph = _narrowed(tile.to.sibling(), body, own, tile.index.size, tile.length, start)
+        *inputs, number = graph.inputs
+        graphs.append(dataclasses.replace(graph, inputs=[*inputs, start, number]))
+    op = loop_op(dataclasses.replace(tile.node.loop, bodies=tuple(graphs)))
     outputs = tile.to.add(op, [*tile.inputs, tile.start], tile.outputs())
     return sorted(outputs, key=lambda value: outputs.index(value) not in tile.index.outputs)
 
 
-def _narrowed(body: Graph, cuts: _Cuts, tile: Tile) -> Graph:
-    """The body for one tile. It takes the tile's start too, for `iota` and random bits."""
-    to, size, start = tile.to.sibling(), tile.index.size, tile.start.like()
+def one_step(
+    indices_of: IndicesOf, graph: Graph, value: Value, axis: int, to: "Lowering"
+) -> tuple[Graph, list[int | None]] | None:
+    """The graph for one row of that value, and that axis in each of its inputs and results.
+
+    None if some node mixes the rows. No node may depend on the row's number.
+    """
+    cuts, size = _Cuts({}, {}), value.shape[axis]
+    if not _Body(graph, indices_of).follow(cuts, value, axis):
+        return None
+    lengths = {x.shape[n] for x, n in cuts.axes.items()} | {x.size for x in cuts.indices.values()}
+    if lengths != {size}:
+        return None
+    axes = list(map(cuts.axes.get, (*graph.inputs, *graph.result_values())))
+    return _narrowed(to, graph, cuts, size, 1, ops.literal(0)), axes
+
+
+def _narrowed(
+    to: "Lowering", body: Graph, cuts: _Cuts, size: int, length: int, start: Value
+) -> Graph:
+    """The body for `length` of the axis's `size` steps."""
 
     def narrowed(value: Value) -> Value:
         if (axis := cuts.axes.get(value)) is None:
             return value.like()
-        length = value.shape[axis] // size * tile.length
-        return Value(boxes.resized(value.shape, axis, length), value.dtype)
+        rows = value.shape[axis] // size * length
+        return Value(boxes.resized(value.shape, axis, rows), value.dtype)
 
     known = {value: narrowed(value) for value in body.inputs}
-    *inputs, number = known.values()
+    inputs = list(known.values())
     for node in body.nodes:
         to.stack, to.remat = node.stack, node.remat
         operands = [known.get(value, value) for value in node.inputs]
@@ -170,9 +197,7 @@ def _narrowed(body: Graph, cuts: _Cuts, tile: Tile) -> Graph:
             continue
         steps = index.size // size
         first = to.affine(start, steps, dtype=start.dtype)
-        own = Tile(
-            to, node, index, steps * tile.length, operands, (), first, ops.literal(True, bool)
-        )
+        own = Tile(to, node, index, steps * length, operands, (), first, ops.literal(True, bool))
         order = sorted(range(len(node.outputs)), key=lambda n: n not in index.outputs)
         known.update(zip((node.outputs[n] for n in order), own.compute(), strict=True))
-    return to.graph([*inputs, start, number], [known.get(x, x) for x in body.result_values()])
+    return to.graph(inputs, [known.get(x, x) for x in body.result_values()])

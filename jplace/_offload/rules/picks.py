@@ -1,7 +1,7 @@
 """Simpler forms of slices, gathers and scatters of large arrays."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
@@ -10,17 +10,90 @@ from jax import lax
 from numpy.lib.stride_tricks import sliding_window_view
 
 from jplace._backend.jax.arrays import is_key
+from jplace._base.sizes import KIB
 from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.boxes import Box, Shape
-from jplace._offload.ir.graph import Home, Node, Value
+from jplace._offload.ir.graph import Home, Node, Runs, Value
 from jplace._offload.ir.limits import Limits
+from jplace._offload.rules import products
 from jplace._offload.rules.indexing import signed
 
 if TYPE_CHECKING:
     from jplace._offload.passes.lower import Lowering
 
 _Mode = lax.GatherScatterMode
+# A copy costs the host about what this many bytes cost the bus. A small budget must count less.
+_LEAST_ROW, _MOST_ROWS_IN_THE_ROOM = 64 * KIB, 512
 _CASTS = ("convert_element_type", "copy", "optimization_barrier")
+
+
+def least_row_bytes(limits: Limits) -> float:
+    """Of an expert: a row that is worth a copy of its own."""
+    return min(_LEAST_ROW, limits.room / _MOST_ROWS_IN_THE_ROOM)
+
+
+def is_gather(node: Node) -> bool:
+    return node.op.name == "gather" and node.op.runs is Runs.ON_DEVICE
+
+
+def table_of(node: Node, limits: Limits) -> Value | None:
+    """The operand of which the node reads some matrices, which it chooses at run time."""
+    if node.op.runs is not Runs.ON_DEVICE or not all(value.nbytes for value in node.inputs):
+        return None
+    params, position = node.op.params, 0
+    if node.op.name == "dynamic_slice":
+        chosen = [n for n, start in enumerate(node.inputs[1:]) if start.home is not Home.LITERAL]
+    elif is_gather(node) and not params["dimension_numbers"].operand_batching_dims:
+        chosen = params["dimension_numbers"].start_index_map
+    elif node.op.name == "ragged_dot_general" and (axis := products.expert_axis(node)) is not None:
+        chosen, position = [axis], 1
+    else:
+        return None
+    table, row = node.inputs[position], row_of(node)
+    cut = [n for n in chosen if row.shape[n] < table.shape[n]]
+    is_row = cut and all(row.shape[n] == 1 and table.shape[n] < ops.LONG_AXIS for n in cut)
+    is_matrix = sum(length > 1 for length in row.shape) > 1 and not is_key(table.dtype)
+    return table if is_row and is_matrix and row.nbytes >= least_row_bytes(limits) else None
+
+
+def row_of(node: Node) -> Value:
+    """What one index takes of the node's table."""
+    if node.op.name == "ragged_dot_general":
+        table = node.inputs[1]
+        return Value(boxes.resized(table.shape, products.expert_axis(node) or 0, 1), table.dtype)
+    sizes = node.op.params["slice_sizes"] if is_gather(node) else node.outputs[0].shape
+    return Value(tuple(sizes), node.inputs[0].dtype)
+
+
+def batch_axes(gather: Node) -> tuple[int, ...]:
+    """Those of its output that are its indices'."""
+    offsets = gather.op.params["dimension_numbers"].offset_dims
+    return tuple(n for n in range(len(gather.outputs[0].shape)) if n not in offsets)
+
+
+def one_pick(gather: Node, table: Any, index: Any) -> Any:
+    """The gather's output for one index, in JAX."""
+    batch = batch_axes(gather)
+    shape = [1 if n in batch else length for n, length in enumerate(gather.outputs[0].shape)]
+    return _sliced(gather.op.params, table, index).reshape(shape)
+
+
+def _chosen(to: "Lowering", node: Node) -> Value:
+    (table, *starts), (output,) = node.inputs, node.outputs
+    whole = (n for n, length in enumerate(table.shape) if length == output.shape[n])
+    axes = tuple(sorted({n for n, x in enumerate(starts) if x.home is not Home.LITERAL} - {*whole}))
+    fixed = [start if start.home is Home.LITERAL else ops.literal(0) for start in starts]
+    box = ops.fixed_box(table.shape, output.shape, fixed)
+    assert box is not None
+
+    def clamped(*given: Any) -> list[Any]:
+        rows = (
+            jnp.clip(signed(x), 0, table.shape[n] - 1) for n, x in zip(axes, given, strict=True)
+        )
+        return [jnp.stack([row.astype(np.int32) for row in rows])]
+
+    (vector,) = to.call(clamped, *(starts[n] for n in axes))
+    return to.one(ops.choose([ops.Choice(box, axes)]), [vector, table], output.shape, table.dtype)
 
 
 def _before_casts(to: "Lowering", value: Value) -> tuple[Value, list[Node]]:
@@ -56,6 +129,8 @@ def window_on_host(to: "Lowering", node: Node) -> Value | None:
 def dynamic_slice(to: "Lowering", node: Node, limits: Limits) -> list[Value] | None:
     if (box := ops.window_box(node)) is not None:
         return [to.window(node.inputs[0], box)] if node.inputs[0].is_on_host else None
+    if node.inputs[0].is_on_host and table_of(node, limits) is not None:
+        return [_chosen(to, node)]
     rows = _picked(to, node, limits, functools.partial(_slice, node.outputs[0].shape))
     return None if rows is None else [rows]
 
@@ -138,7 +213,8 @@ def _fixed_box(to: "Lowering", node: Node, axes: Sequence[int], sizes: Shape) ->
 def _corner(index: Any, axes: Sequence[int], shape: Shape, sizes: Shape) -> tuple[list[Any], Any]:
     """The starts of a window, and whether it lies within the array."""
     index = signed(index).ravel()
-    starts, is_inside = [jnp.zeros((), index.dtype)] * len(shape), jnp.ones((), bool)
+    starts: list[Any] = [np.zeros((), index.dtype)] * len(shape)
+    is_inside = jnp.ones((), bool)
     for column, axis in enumerate(axes):
         starts[axis] = index[column]
         is_inside &= (starts[axis] >= 0) & (starts[axis] <= shape[axis] - sizes[axis])
@@ -152,14 +228,16 @@ def _one_slice(to: "Lowering", node: Node) -> list[Value]:
     if (box := _fixed_box(to, node, axes, sizes)) is not None:
         return [to.reshape(to.window(node.inputs[0], box), output.shape)]
 
-    def sliced(array: Any, index: Any) -> list[Any]:
-        starts, is_inside = _corner(index, axes, array.shape, sizes)
-        found = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
-        if params["mode"] is _Mode.FILL_OR_DROP:
-            found = lax.select(is_inside, found, lax.full_like(found, params["fill_value"]))
-        return [found.reshape(output.shape)]
+    return to.call(lambda *x: [_sliced(params, *x).reshape(output.shape)], *node.inputs)
 
-    return to.call(sliced, *node.inputs)
+
+def _sliced(params: Mapping[str, Any], array: Any, index: Any) -> Any:
+    axes, sizes = params["dimension_numbers"].start_index_map, params["slice_sizes"]
+    starts, is_inside = _corner(index, axes, array.shape, sizes)
+    found = lax.dynamic_slice(array, starts, sizes, allow_negative_indices=False)
+    if params["mode"] is _Mode.FILL_OR_DROP:
+        found = lax.select(is_inside, found, lax.full_like(found, params["fill_value"]))
+    return found
 
 
 def scatter(combine: Callable[[Any, Any], Any] | None) -> Callable[..., list[Value] | None]:

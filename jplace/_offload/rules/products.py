@@ -5,9 +5,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from jplace._offload.ir.graph import Node
-from jplace._offload.rules.index import Index, Span, Tile, TileFunction, accumulator, in_jax
+from jplace._offload.rules.index import (
+    Index,
+    Span,
+    Tile,
+    TileFunction,
+    accumulator,
+    in_jax,
+    select_rows,
+)
 
 
 def summed(
@@ -30,6 +40,10 @@ def _step(tile: Tile) -> list[Any]:
 def _contractions(node: Node, contracted: Any) -> list[Index]:
     pairs = zip(*contracted, strict=True)
     return [summed(node, node.inputs[0].shape[a], {0: Span(a), 1: Span(b)}) for a, b in pairs]
+
+
+def is_dot(node: Node) -> bool:
+    return node.op.name == "dot_general"
 
 
 def dot(node: Node) -> list[Index]:
@@ -81,6 +95,33 @@ def _ragged_step(tile: Tile) -> Any:
     inside = jnp.clip(stops - tile.start, 0, tile.length)
     operands.append(jnp.diff(inside, prepend=jnp.zeros(1, inside.dtype)))
     return add_product(tile, *operands) if tile.state else tile.apply(*operands)
+
+
+def expert_axis(node: Node) -> int | None:
+    """Of a ragged product's second operand, if each group of rows has a matrix of its own there."""
+    numbers = node.op.params["ragged_dot_dimension_numbers"]
+    is_plain = not numbers.dot_dimension_numbers[1][0] and len(node.inputs[2].shape) == 1
+    if is_plain and numbers.rhs_group_dimensions and node.op.params["group_offset"] is None:
+        return int(numbers.rhs_group_dimensions[0])
+    return None
+
+
+def ragged_by_gather(node: Node, rows: Any, experts: Any, sizes: Any) -> list[Any]:
+    """A product that has an `expert_axis`, with each row's matrix gathered."""
+    params, axis = node.op.params, expert_axis(node)
+    assert axis is not None
+    numbers = params["ragged_dot_dimension_numbers"]
+    contracted, (ragged,) = numbers.dot_dimension_numbers[0], numbers.lhs_ragged_dimensions
+    stops = jnp.cumsum(sizes.astype(np.int32))
+    groups = (lax.iota(np.int32, rows.shape[ragged])[:, None] >= stops).sum(1, dtype=np.int32)
+    has_group = groups < len(sizes)
+    # The rows after the last group are zero, and must not make the host send another matrix.
+    own = jnp.take(experts, jnp.where(has_group, groups, groups[0]), axis, mode="clip")
+    options = {name: params[name] for name in ("precision", "preferred_element_type")}
+    product = lax.dot_general(rows, own, (contracted, ((ragged,), (axis,))), **options)
+    product = select_rows(has_group, 0, product, jnp.zeros_like(product))
+    position = ragged - sum(n < ragged for n in contracted[0])
+    return [jnp.moveaxis(product, 0, position).astype(node.outputs[0].dtype)]
 
 
 def ragged_dot_flops(node: Node) -> float:

@@ -194,6 +194,7 @@ RULES: dict[str, Rule] = {
     "broadcast_in_dim": _moves(
         shapes.broadcast, Trait.REPEATS, rewrite=rewrites.broadcast, linear=_IN_ALL
     ),
+    "unpack": _moves(lambda _: [], Trait.ALIASES),
     "concatenate": _moves(
         shapes.concatenate,
         rewrite=rewrites.concatenate,

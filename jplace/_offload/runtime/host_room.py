@@ -6,7 +6,7 @@ from typing import Any
 from jplace._backend import host
 from jplace._base.errors import OutOfMemoryError
 from jplace._base.sizes import MIB, format_bytes
-from jplace._offload.ir.program import Program
+from jplace._offload.ir.program import Plan
 from jplace._offload.runtime import host_results
 from jplace._offload.timing.host_memory import host_bytes, result_bytes
 from jplace._transfer import staging
@@ -14,16 +14,15 @@ from jplace._transfer import staging
 _UNCHECKED = 64 * MIB  # Asking the system would be a noticeable part of so small a call.
 
 
-def require_host_room(program: Program, arrays: Sequence[Any], name: str) -> None:
+def require_host_room(plan: Plan, arrays: Sequence[Any], name: str) -> None:
     """After the first call only results count: pools may have kept the rest of what it took."""
-    if program.has_run and result_bytes(program) < _UNCHECKED:
+    programs = plan.programs.values()
+    if plan.has_run and sum(map(result_bytes, programs)) < _UNCHECKED:
         return
-    given = zip(program.graph.inputs, arrays, strict=True)
-    reused = program.reusable & {
-        x for x, array in given if host_results.own_data(array) is not None
-    }
-    results = result_bytes(program, reused)
-    needed = results if program.has_run else host_bytes(program, reused)
+    given = zip(plan.inputs, arrays, strict=True)
+    own = {value for value, array in given if host_results.own_data(array) is not None}
+    results = sum(result_bytes(x, x.reusable & own) for x in programs)
+    needed = results if plan.has_run else sum(host_bytes(x, x.reusable & own) for x in programs)
     if needed < _UNCHECKED or needed <= host.memory()[0]:
         return
     staging.empty_cache()

@@ -6,21 +6,22 @@ Queued work keeps its inputs, so a step's memory is free only once the host has 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import jax
 import numpy as np
 
 from jplace._backend.jax.arrays import raw
-from jplace._offload.ir import boxes
+from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.graph import Home, Result, Runs, Value, stored_type
 from jplace._offload.ir.program import Program, Step
 from jplace._offload.progress import Progress
-from jplace._offload.runtime import host_results, trips
+from jplace._offload.runtime import host_ops, host_results, trips
 from jplace._offload.runtime.host_arrays import Array, HostArray
 from jplace._offload.runtime.mover import Mover
 from jplace._transfer import parallel
+from jplace._weights.copies import Piece
 
 Launch: TypeAlias = Callable[[Step, list[jax.Array]], Sequence[jax.Array]]
 
@@ -31,14 +32,16 @@ def launch_compiled(step: Step, arrays: list[jax.Array]) -> Sequence[jax.Array]:
 
 @dataclasses.dataclass
 class CallState:
-    """What the runs of one call share."""
+    """What the runs of one call on one device share."""
 
     mover: Mover
-    progress: Progress
     constant: Callable[[Value], Array]
     # Ends a donated host input's life, and gives its buffer if that may be overwritten.
     reclaim: Callable[[Value], np.ndarray | None]
+    progress: Progress
     launch: Launch = launch_compiled
+    # What one device's program has sent to another's, by the exchange's key.
+    sent: dict[Hashable, HostArray] = dataclasses.field(default_factory=dict)
 
 
 class Run:
@@ -66,6 +69,7 @@ class Run:
         # Values that were already on the device, and must not be dropped.
         self._placed = set(resident)
         self._sent_ahead: set[Value] = set()
+        self._counted: dict[Value, int] = {}  # In the meter.
         self.give(inputs)
 
     def give(self, inputs: Iterable[tuple[Value, Array]]) -> None:
@@ -96,9 +100,18 @@ class Run:
         return self._device[value]
 
     def results(self) -> list[Array]:
-        self._queue(self._program.steps)
+        self._queue(self._call.progress.track("Running", self._program.steps))
         self.finish()
-        return self._collect()
+        return self.collect()
+
+    def in_turns(self) -> Iterator[None]:
+        """Runs all steps. It yields for as long as another device has yet to send a value."""
+        for step in self._call.progress.track("Running", self._program.steps):
+            op = step.nodes[0].op if step.nodes else None
+            while op is not None and op.name == ops.RECEIVE and op.key not in self._call.sent:
+                yield
+            self._queue([step])
+        self.finish()
 
     def send_ahead(self, inputs: Container[Value]) -> None:
         """Queues the first step's copies of those inputs, before the others are given."""
@@ -114,8 +127,8 @@ class Run:
             self._free_donor(results[number], array)
         return found
 
-    def _queue(self, steps: Sequence[Step]) -> None:
-        for step in self._call.progress.track("Running", steps):
+    def _queue(self, steps: Iterable[Step]) -> None:
+        for step in steps:
             if not step.overlaps:
                 self._retire()
             self._land(step.lag)
@@ -132,26 +145,69 @@ class Run:
     def _load(self, values: list[Value]) -> None:
         if not values:
             return
-        streamed, staying = [], []
+        holdings = self._mover.holdings
+        streamed, staying, chosen = (list[tuple[Value, HostArray]]() for _ in range(3))
         for value in values:
             if value in self._placed:
                 continue
-            array = self.on_host(value)
-            if value not in self._residents:
-                streamed.append((value, array))
-            elif (copy := self._mover.resident(value, array)) is not None:
-                self._device[value] = copy
+            array, copy = self.on_host(value), None
+            if value in self._residents:
+                copy, missing = holdings.resident(value, array.piece), staying
+            elif value.is_private or value in self._program.overwritten:
+                missing = streamed
+            elif array.repeats is None:
+                copy, missing = holdings.shared(array.piece), streamed
             else:
-                staying.append((value, array))
-        for (value, array), copy in zip(
-            staying, self._mover.upload(staying, pins=False), strict=True
-        ):
-            self._device[value] = array.copies.on_device[array.path] = copy
+                missing = chosen
+            if copy is None:
+                missing.append((value, array))
+            else:
+                self._device[value] = copy
+        copies = self._mover.upload(staying, pins=False)
+        for (value, array), copy in zip(staying, copies, strict=True):
+            self._device[value] = array.copies.resident[array.path] = copy
         for (value, _), copy in zip(streamed, self._mover.upload(streamed), strict=True):
             self._device[value] = copy
+        self._count(value for value, _ in streamed)
+        if chosen:
+            self._load_chosen(chosen)
+
+    def _load_chosen(self, arrays: list[tuple[Value, HostArray]]) -> None:
+        holdings = self._mover.holdings
+        missing: dict[Piece, list[tuple[Value, HostArray]]] = collections.defaultdict(list)
+        for value, array in arrays:
+            copy = None
+            if array.piece not in missing:
+                copy = holdings.choose(array.piece, value.device_bytes, array.repeats or 0)
+            if copy is None:
+                missing[array.piece].append((value, array))
+            else:
+                self._device[value] = copy
+        copies = self._mover.upload([same[0] for same in missing.values()])
+        for (piece, same), copy in zip(missing.items(), copies, strict=True):
+            value, array = same[0]
+            later_uses = max(0, (array.repeats or 0) + 1 - len(same))
+            holdings.chosen.offer(piece, copy, value.device_bytes, later_uses)
+            self._device.update((each, copy) for each, _ in same)
+            self._count([] if piece in holdings.chosen.kept else [value])
+
+    def _count(self, values: Iterable[Value]) -> None:
+        for value in values:
+            self._counted[value] = value.device_bytes
+            self._mover.meter.in_use_bytes += value.device_bytes
+
+    def _discount(self, values: Iterable[Value]) -> None:
+        self._mover.meter.in_use_bytes -= sum(self._counted.pop(value, 0) for value in values)
 
     def _start(self, step: Step) -> dict[Value, jax.Array]:
         """Returns the downloads that it has begun."""
+        self._discount(step.donated.values())
+        self._count(step.device_outputs)
+        meter, chosen = self._mover.meter, self._mover.holdings.chosen
+        temporary_bytes = step.executable.temporary_bytes if step.executable else 0
+        meter.peak_bytes = max(
+            meter.peak_bytes, meter.in_use_bytes + chosen.nbytes + temporary_bytes
+        )
         if step.runs is Runs.ON_DEVICE:
             self._mover.before_kernel()
             outputs = self._call.launch(step, list(map(self._on_device, step.inputs)))
@@ -161,19 +217,17 @@ class Run:
                 self._set(value, array)
         else:
             for node in step.nodes:
-                (data,) = node.op.apply(*(self._numpy(value) for value in node.inputs))
-                self._host[node.outputs[0]] = HostArray(data)
+                made = host_ops.run(node, list(map(self.on_host, node.inputs)), self._call.sent)
+                self._host.update(zip(node.outputs, made, strict=True))
         leaving = step.downloads()
         started = self._mover.start_download([self._device[value] for value in leaving])
         return dict(zip(leaving, started, strict=True))
-
-    def _numpy(self, value: Value) -> np.ndarray:
-        return self.on_host(value).numpy()
 
     def finish(self) -> None:
         """Waits for the step that is running, and for all downloads."""
         self._retire()
         self._land(0)
+        self._discount(list(self._counted))
 
     def _retire(self) -> None:
         """Waits for the step that is running. A download keeps its own array."""
@@ -185,6 +239,7 @@ class Run:
         for value in step.drops:
             if value not in self._placed:
                 del self._device[value]
+        self._discount(step.drops)
 
     def _land(self, lag: int) -> None:
         """Finishes the downloads of all but the last `lag` steps."""
@@ -226,7 +281,8 @@ class Run:
             self._results[number] = data
         return self._results[number]
 
-    def _collect(self) -> list[Array]:
+    def collect(self) -> list[Array]:
+        """Once it has finished."""
         found: list[Array] = []
         results = self._program.graph.results
         for number, result in enumerate(results):

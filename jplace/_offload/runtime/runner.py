@@ -1,117 +1,88 @@
-"""Runs programs on a call's arrays: finds out where they are, and hands results back as JAX's."""
+"""One function's programs on one device: their room there, their arrays, and what stays."""
 
 import contextlib
 import functools
-import traceback
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jplace._backend import devices
-from jplace._backend.jax import thread_state
-from jplace._backend.jax.arrays import is_key, raw
-from jplace._base.errors import TransferError, annotate
-from jplace._offload.front.arguments import ArrayType
+from jplace._backend.jax.arrays import raw
+from jplace._base.errors import TransferError
+from jplace._base.lifetime.blocks import Scope
 from jplace._offload.front.immutable import is_immutable
-from jplace._offload.front.trace import Trace
-from jplace._offload.ir.graph import Home, Value
+from jplace._offload.ir.graph import Home, Value, device_bytes_of
 from jplace._offload.ir.program import Program
-from jplace._offload.passes.planner import Placement
-from jplace._offload.progress import Progress
 from jplace._offload.runtime import host_results
-from jplace._offload.runtime.host_arrays import Array, Copies, HostArray, Memo
-from jplace._offload.runtime.interpreter import CallState, Launch, Run, launch_compiled
+from jplace._offload.runtime.host_arrays import Array, HostArray
+from jplace._offload.runtime.interpreter import CallState, Run
 from jplace._offload.runtime.mover import Mover
 from jplace._place.place import Place
-from jplace._transfer import parallel
+from jplace._weights.cache import cache_of
+from jplace._weights.holdings import Holdings
+
+_NEGLIGIBLE = 1 / 16  # Of a program's peak: other arrays than last time, such as a batch.
+
+
+class NoRoomError(Exception):
+    """Nothing has run. `room` counts what the function holds, and what it may evict."""
+
+    def __init__(self, place: Place, program: Program, needed: int, room: int) -> None:
+        super().__init__(needed)
+        self.place, self.needed, self.room = place, needed, room
+        self.workspace_bytes = program.workspace_bytes
 
 
 class Runner:
-    """Holds all that stays in memory between the calls of one function."""
-
-    def __init__(self, place: Place) -> None:
-        self._place = place
-        self._device_set = {place.device}
-        self._mover = Mover(place)
-        self._memo = Memo()
+    def __init__(self, place: Place, *, has_default_budget: bool) -> None:
+        self.place, self._device_set = place, {place.device}
+        self.holdings = Holdings(cache_of(place), yields=has_default_budget)
+        self.evicts_all = not has_default_budget  # Otherwise only what default budgets keep.
+        self._mover = Mover(place, self.holdings)
+        self.meter = self._mover.meter
         self._last: Program | None = None
+        self._weights: list[int] = []  # The ids of the last call's arrays.
+        self._held_before: int | None = None  # Of a call that has had to measure the room.
+        self._chosen_before = 0
 
-    def resident_bytes(self) -> int:
-        return self._mover.resident_bytes()
+    def is_here(self, array: Any) -> bool:
+        sharding = None if isinstance(array, np.ndarray) else array.sharding
+        # A ShapeDtypeStruct may name no device.
+        if sharding is None or sharding.memory_kind == devices.PINNED_MEMORY:
+            return False
+        return bool(sharding.device_set == self._device_set)
 
-    def home_of(self, array: Any, *, is_donated: bool = False) -> Home:
-        if isinstance(array, np.ndarray):
-            return Home.STABLE if not is_donated and is_immutable(array) else Home.HOST
-        sharding = array.sharding  # None for a ShapeDtypeStruct that names no device.
-        if sharding is not None and sharding.memory_kind != devices.PINNED_MEMORY:  # noqa: SIM102
-            if sharding.device_set == self._device_set:
-                return Home.DEVICE
-        return Home.HOST if is_donated else Home.STABLE
-
-    def placement(self, trace: Trace, arrays: Sequence[Any], *, donates: bool = True) -> Placement:
-        firsts: dict[int, int] = {}
-        # One ShapeDtypeStruct may well stand for many arrays.
-        ties = [
-            n if type(x) is jax.ShapeDtypeStruct else firsts.setdefault(id(x), n)
-            for n, x in enumerate(arrays)
-        ]
-        donors = _donors(trace, arrays, ties) if donates and any(trace.donated) else frozenset()
-        homes = (self.home_of(array, is_donated=n in donors) for n, array in enumerate(arrays))
-        return Placement(tuple(homes), tuple(ties), donors)
-
-    def evict(self) -> None:
-        """Frees the device. Pinned copies stay."""
-        self._mover.keep_only(())
-        self._last = None
-
-    def release(self) -> None:
-        self.evict()
-        self._memo.clear()
-
-    def run(
+    def start(
         self,
+        scope: Scope,
         program: Program,
-        trace: Trace,
         arrays: Sequence[Any],
-        placement: Placement,
-        progress: Progress,
-        launch: Launch = launch_compiled,
-    ) -> list[Any]:
-        """After a failure the device holds nothing of this function's."""
-        inputs, donors = program.graph.inputs, placement.donors
-        donated = {inputs[n]: arrays[n] for n in donors if isinstance(arrays[n], jax.Array)}
-        try:
-            return self._run(program, trace, arrays, placement, progress, launch, donated)
-        except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # They hold the run's arrays.
-            self.evict()
-            with contextlib.suppress(Exception):
-                self._mover.wait_for_kernels()
-            if any(array.is_deleted() for array in donated.values()):
-                annotate(
-                    error, "The call had begun to overwrite its donated arguments, which are lost."
-                )
-            raise
+        foreign: Container[Value],
+        donated: Mapping[Value, Any],
+        call: functools.partial[CallState],
+    ) -> Run:
+        """Waits for room, and has it until the scope ends. Raises `NoRoomError`.
 
-    def _run(
-        self,
-        program: Program,
-        trace: Trace,
-        arrays: Sequence[Any],
-        placement: Placement,
-        progress: Progress,
-        launch: Launch,
-        donated: dict[Value, Any],
-    ) -> list[Any]:
-        # Pin only arrays that are sent again, unlike a batch or a training step's parameters.
-        is_first = self._last is not program
-        unchanged = {} if is_first else self._mover.unchanged(program.resident_inputs, arrays)
-        given = [
-            (value, self._given(x, home, may_pin=is_first))
-            for value, x, home in zip(program.graph.inputs, arrays, placement.homes, strict=True)
-            if value not in unchanged
+        Args:
+          foreign: the inputs that belong on another device.
+          donated: the donated inputs, each with its array.
+          call: makes the state of the run, from its mover, its constants and its donors' buffers.
+        """
+        holdings, is_first = self.holdings, self._last is not program
+        ticket = self._take_turn(scope, program, arrays)
+        unchanged = {}
+        for n, value in program.resident_inputs if ticket is None else ():
+            if (copy := holdings.unchanged(value, arrays[n])) is not None:
+                unchanged[value] = copy
+        given: dict[Value, Array] = {}
+        for value, array in zip(program.graph.inputs, arrays, strict=True):
+            if value not in unchanged and value not in foreign:
+                # Pin only what is sent again, unlike a batch or a training step's parameters.
+                given[value] = self._given(value, array, value in donated, may_pin=is_first)
+        moving = [
+            (x, y) for x, y in given.items() if x.home is Home.DEVICE and type(y) is HostArray
         ]
 
         @functools.cache
@@ -121,7 +92,7 @@ class Runner:
                     f"An array that the function closes over ({value}) has been deleted or "
                     "donated. Pass it as an argument."
                 )
-            return self._given(value.constant, value.home, may_pin=True)
+            return self._given(value, value.constant, False, may_pin=True)
 
         def reclaim(value: Value) -> np.ndarray | None:
             array = donated.get(value)
@@ -129,80 +100,97 @@ class Runner:
                 return None
             return host_results.reclaim(array)
 
-        state = CallState(self._mover, progress, constant, reclaim, launch)
-        run = Run(program, given, state, unchanged)
-        del given, unchanged
-        if is_first:
-            self._mover.keep_only((value, run.on_host(value)) for value in program.residents)
+        run = Run(program, given.items(), call(self._mover, constant, reclaim), unchanged)
+        if ticket is not None:
+            self._make_room(scope, ticket, program, run, sum(x.nbytes for x, _ in moving))
         self._last, self._mover.may_pin_weights = program, True
-        found = run.results()
-        self._mover.release_changeable()
-        self._mover.release_views()
-        return self._handed_back(program, trace, found, donated)
+        self._chosen_before, self.meter.in_use_bytes = (
+            holdings.chosen.nbytes,
+            program.resident_bytes,
+        )
+        run.give(zip((x for x, _ in moving), self._mover.upload(moving, pins=False), strict=True))
+        return run
 
-    def _given(self, array: Any, home: Home, *, may_pin: bool) -> Array:
-        if home is Home.DEVICE:
+    def _take_turn(self, scope: Scope, program: Program, arrays: Sequence[Any]) -> object | None:
+        """A ticket for the cache, unless the call is like the last, and so has its room."""
+        holdings, cache, ticket = self.holdings, self.holdings.cache, None
+        weights, self._weights = self._weights, list(map(id, arrays))
+        is_steady = self._last is program
+        if is_steady and weights != self._weights and cache.others(holdings):
+            # The copies that these replace may be another function's too, and then stay.
+            pairs = zip(program.graph.inputs, weights, self._weights, strict=True)
+            new = (value for value, old, now in pairs if old != now and value.home is Home.STABLE)
+            is_steady = device_bytes_of(new) <= _NEGLIGIBLE * program.peak_bytes
+        kept = program.resident_bytes + holdings.chosen.nbytes
+        with cache.lock:
+            if is_steady := is_steady and cache.try_start(scope, holdings, _peak(program) - kept):
+                holdings.use(scope)
+                is_steady = holdings.is_checked  # A store's user may have donated a copy.
+        if not is_steady:
+            scope.close()
+            ticket = cache.wait_for_turn(scope)
+            holdings.use(scope)
+        holdings.look_around(scope)
+        self._held_before = None
+        return ticket
+
+    def _make_room(
+        self, scope: Scope, ticket: object, program: Program, run: Run, extra: int
+    ) -> None:
+        """It checks up front: a failure in mid-call would lose the donated arguments."""
+        holdings, before = self.holdings, self.holdings.nbytes()
+        slots = {value: run.on_host(value).piece for value in program.residents}
+        holdings.keep_only(slots, program.chosen_bytes)
+        kept = device_bytes_of(filter(holdings.is_resident, slots)) + holdings.chosen.nbytes
+        # Its weights may be others than last time, which is growth if a function shares those.
+        self._held_before = min(before, kept + int(_NEGLIGIBLE * program.peak_bytes))
+        needed = _peak(program) + extra
+        room = holdings.cache.start(
+            scope, ticket, holdings, needed - kept, evicts_all=self.evicts_all
+        )
+        if room is not None:
+            raise NoRoomError(self.place, program, needed, room + kept)
+
+    def _given(self, value: Value, array: Any, is_donated: bool, *, may_pin: bool) -> Array:
+        if not value.is_on_host and self.is_here(array):
             return raw(array)  # type: ignore[no-any-return]
-        if home is Home.STABLE:
-            copies = self._memo.copies_of(array, may_pin=may_pin)
+        copies = None
+        if value.constant is not None or home_on_host(array, is_donated=is_donated) is Home.STABLE:
+            copies = self.holdings.copies_of(array, value.dtype, may_pin=may_pin)
         else:
-            self._memo.forget(array)  # It may have been read-only before.
-            copies = Copies()
+            self.holdings.forget(array)  # It may have been read-only before.
         data = host_results.own_data(array)
-        return HostArray(array if data is None else data, copies)
+        return HostArray(array if data is None else data, copies, not is_donated)
 
-    def _handed_back(
-        self, program: Program, trace: Trace, found: list[Array], donated: dict[Value, Any]
-    ) -> list[Any]:
-        outputs = []
-        for result, output, array in zip(program.graph.results, trace.outputs, found, strict=True):
-            # The donated input, if the function returns it unchanged.
-            donor = result.donor if result.parts[0][1] is result.donor else None
-            if isinstance(array, HostArray):
-                if donor in donated:
-                    outputs.append(donated.pop(donor))
-                    continue
-                data = array.numpy()
-                if donor is not None:  # A NumPy input, which its owner may change: copy it.
-                    data, original = host_results.aligned(data.shape, donor.dtype), data
-                    parallel.copy_all([(data, original)])
-                array = host_results.as_jax_array(data)
-            elif donor in donated and self.home_of(donated[donor]) is Home.DEVICE:
-                outputs.append(donated.pop(donor))
-                continue
-            outputs.append(_typed(array, output.type, program.retypings))
-        for array in donated.values():
-            array.delete()
-        return outputs
+    def finish(self) -> None:
+        """After a run that has succeeded."""
+        holdings = self.holdings
+        holdings.end_call()
+        self._mover.release_views()
+        if self._held_before is None:
+            grown = holdings.chosen.nbytes - self._chosen_before
+        else:
+            grown = holdings.nbytes() - self._held_before
+        if grown > 0:
+            with holdings.cache.lock:
+                holdings.cache.has_grown(holdings, grown)
 
+    def recover(self) -> None:
+        """After a failure the device holds nothing of this function's."""
+        self._last = None
+        self.holdings.evict()
+        with contextlib.suppress(Exception):
+            self._mover.wait_for_kernels()
 
-def _donors(trace: Trace, arrays: Sequence[Any], firsts: Sequence[int]) -> frozenset[int]:
-    """The donated inputs, less those that are also passed undonated or are closed over."""
-    closed_over = set(map(id, trace.constants))
-    spared = {
-        first
-        for first, is_donated in zip(firsts, trace.donated, strict=True)
-        if not is_donated or id(arrays[first]) in closed_over
-    }
-    return frozenset(firsts) - spared
+    def release(self) -> None:
+        self._last = None
+        self.holdings.clear()
 
 
-def _typed(array: Any, wanted: ArrayType, retypings: dict[Hashable, Any]) -> Any:
-    if is_key(wanted.dtype):
-        return jax.random.wrap_key_data(array, dtype=wanted.dtype)
-    if isinstance(array, np.ndarray) or array.weak_type == wanted.weak:
-        return array
-    if (key := (array.sharding, array.committed, wanted)) not in retypings:
-        retypings[key] = _retyping(*key)
-    return retypings[key](array)
+def home_on_host(array: Any, *, is_donated: bool = False) -> Home:
+    can_change = is_donated or (isinstance(array, np.ndarray) and not is_immutable(array))
+    return Home.HOST if can_change else Home.STABLE
 
 
-def _retyping(sharding: Any, is_committed: bool, wanted: ArrayType) -> Any:
-    """Only a compiled program can make an array weakly typed, or undo that, for a given dtype."""
-    (device,) = sharding.device_set  # An uncommitted array would go to the default device.
-    sharding = sharding if is_committed else None
-    given = jax.ShapeDtypeStruct(
-        wanted.shape, wanted.dtype, sharding=sharding, weak_type=wanted.weak
-    )
-    with thread_state.neutral(default_device=device, enable_x64=True):
-        return jax.jit(lambda x: x, out_shardings=sharding).lower(given).compile()
+def _peak(program: Program) -> int:
+    return program.peak_bytes + program.workspace_bytes

@@ -42,16 +42,26 @@ class Trips:
     def run(self) -> list[Array]:
         loop, bodies = self._loop, self._step.bodies
         if loop.picks:
+            self._operands = [x.chosen() if isinstance(x, HostArray) else x for x in self._operands]
             return self._one(bodies[int(self._read(self._operands[0]))], 0)
         if loop.trips is None:
-            self._in_turn(bodies[0], itertools.takewhile(self._goes_on, itertools.count()))
+            trips = itertools.takewhile(self._goes_on, itertools.count())
+            self._with_residents(self._in_turn, bodies[0], trips)
         else:
             launch = self._overlapping if self._step.is_pipelined else self._in_turn
-            for number, trips in itertools.groupby(loop.order(), loop.body_number):
-                launch(bodies[number], trips)
+            for number, same in itertools.groupby(loop.order(), loop.body_number):
+                self._with_residents(launch, bodies[number], same)
         found: dict[int, Array] = {n: self._operands[at] for n, at in loop.carries.items()}
         found |= {n: HostArray(stack) for n, stack in self._stacks.items()}
         return [found[n] for n in range(len(found))]
+
+    def _with_residents(
+        self, launch: Callable[..., None], body: Program, trips: Iterator[int]
+    ) -> None:
+        self._mover.meter.in_use_bytes += body.resident_bytes
+        launch(body, trips)
+        self._mover.holdings.release(body.residents)
+        self._mover.meter.in_use_bytes -= body.resident_bytes
 
     def _goes_on(self, _: int) -> bool:
         return bool(self._read(self._operands[self._loop.carries[0]]).any())
@@ -70,7 +80,6 @@ class Trips:
     def _in_turn(self, body: Program, trips: Iterator[int]) -> None:
         for trip in trips:
             self._carry(self._one(body, trip))
-        self._mover.release(body.all_residents())
 
     def _overlapping(self, body: Program, trips: Iterator[int]) -> None:
         """A copy waits for the kernels before it, so the next trip's are queued first."""
@@ -89,7 +98,6 @@ class Trips:
             ending, current = current, following
         assert ending is not None
         ending.finish()
-        self._mover.release(body.all_residents())
 
     def _carry(self, outputs: Mapping[int, Array] | Sequence[Array]) -> None:
         for n, position in self._loop.carries.items():

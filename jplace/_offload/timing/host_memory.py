@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from jplace._offload.ir import ops
 from jplace._offload.ir.graph import Runs, Value
 from jplace._offload.ir.program import Program
 
@@ -24,7 +25,8 @@ def _peak(program: Program, free: Container[int]) -> int:
     held: dict[Value | int, int] = {}  # Values, and results by number.
     total = peak = 0
     for n, step in enumerate(steps):
-        made = (x for x in step.outputs if x.is_on_host and x not in step.destinations)
+        copied = (x for node in step.nodes if node.op.name != ops.CHOOSE for x in node.outputs)
+        made = (x for x in copied if x.is_on_host and x not in step.destinations)
         new: dict[Value | int, int] = {value: value.nbytes for value in (*made, *step.spills)}
         numbers = (*step.destinations.values(), *(write.result for write in step.writes))
         new |= {m: results[m].value.nbytes for m in numbers if m not in free and m not in held}

@@ -9,6 +9,7 @@ import enum
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from jplace._offload.ir import ops
 from jplace._offload.ir.graph import Home, Runs, Value, device_bytes_of
 from jplace._offload.ir.program import Program, Step
 from jplace._offload.timing.hardware import Hardware
@@ -61,7 +62,6 @@ class Simulation:
     busy: dict[Lane, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(Lane, 0.0))
     rows: list[Row] = dataclasses.field(default_factory=list)
     spans: list[Span] = dataclasses.field(default_factory=list)
-    residents: list[Value] = dataclasses.field(default_factory=list)
 
     @property
     def cost(self) -> float:
@@ -79,8 +79,22 @@ class Simulation:
 
 
 def simulate(program: Program, hardware: Hardware) -> Simulation:
-    """A while loop counts as one trip, and a branch as its costliest body."""
-    return _Run(program, hardware).play()
+    """A while loop counts as one trip, and a branch as its costliest body.
+
+    All the pieces that it could choose are taken to be equally likely.
+    """
+    return _Run(program, hardware, 1 - program.chosen_share, set()).play()
+
+
+def in_sequence(parts: Iterable[Simulation]) -> Simulation:
+    found = Simulation()
+    for part in parts:
+        start = found.seconds
+        found.rows += [row._replace(start=start + row.start) for row in part.rows]
+        found.spans += [x._replace(start=start + x.start, stop=start + x.stop) for x in part.spans]
+        found.busy = {lane: seconds + part.busy[lane] for lane, seconds in found.busy.items()}
+        found.seconds += part.seconds
+    return found
 
 
 def intermediate_bytes(program: Program, simulation: Simulation) -> int:
@@ -93,12 +107,18 @@ def _bytes_of(values: Iterable[Value]) -> int:
 
 
 class _Run:
-    def __init__(self, program: Program, hardware: Hardware) -> None:
-        self._program, self._hardware = program, hardware
-        self._found = Simulation(residents=list(program.residents))
+    """Of the `chosen` values, and of those that it chooses, the share `missed` is sent."""
+
+    def __init__(
+        self, program: Program, hardware: Hardware, missed: float, chosen: set[Value]
+    ) -> None:
+        self._program, self._hardware, self._missed = program, hardware, missed
+        choices = (x for step in program.steps for x in step.nodes if x.op.name == ops.CHOOSE)
+        self._chosen = chosen.union(*(node.outputs for node in choices))
+        self._found = Simulation()
         self._free_at = dict.fromkeys(Lane, 0.0)
         self._arrivals: dict[Value, float] = {}
-        self._resident_bytes = device_bytes_of(program.residents)
+        self._resident_bytes = device_bytes_of(program.residents) + program.chosen_bytes
         fed_back = (result.donor for result in program.graph.results if result.on_device)
         self._there = {*program.residents, *(x for x in fed_back if x and x.home is Home.EITHER)}
 
@@ -129,11 +149,14 @@ class _Run:
         hardware, is_up = self._hardware, lane is Lane.TO_DEVICE
         rate = hardware.to_device_bytes_per_second if is_up else hardware.to_host_bytes_per_second
         self._occupy(Lane.HOST, _HOST_SECONDS_A_COPY * len(values))
+        total = 0
         for value in values:
-            stop = self._occupy(lane, value.nbytes / rate, self._free_at[Lane.COMPUTING])
+            is_chosen = is_up and value.root in self._chosen
+            total += (nbytes := round(value.nbytes * self._missed) if is_chosen else value.nbytes)
+            stop = self._occupy(lane, nbytes / rate, self._free_at[Lane.COMPUTING])
             if is_up:
                 self._arrivals[value] = stop
-        return _bytes_of(values)
+        return total
 
     def _play(self, step: Step) -> None:
         found, start = self._found, max(self._free_at[Lane.HOST], self._free_at[Lane.COMPUTING])
@@ -154,7 +177,8 @@ class _Run:
         elif step.runs is Runs.BY_TRIPS:
             inner = self._play_loop(step)
         else:
-            self._occupy(Lane.HOST, _bytes_of(step.outputs) / _HOST_BYTES_A_SECOND)
+            copied = (value for value in step.outputs if value not in self._chosen)
+            self._occupy(Lane.HOST, _bytes_of(copied) / _HOST_BYTES_A_SECOND)
         down += self._copy(Lane.TO_HOST, step.downloads())
         if step.nodes or up or down:
             sizes = step.used_bytes, self._resident_bytes, up, down
@@ -162,15 +186,14 @@ class _Run:
 
     def _play_loop(self, step: Step) -> list[Row]:
         loop, hardware, rows = step.nodes[0].loop, self._hardware, list[Row]()
-        runs = [(body, simulate(body, hardware)) for body in step.bodies]
+        runs = [(body, self._play_body(step, body)) for body in step.bodies]
         if loop.picks:
             runs = [max(runs, key=lambda pair: pair[1].cost)]
         around = step.used_bytes - max(body.peak_bytes for body in step.bodies)
         read = step.nodes[0].inputs[0] if loop.picks or loop.trips is None else None
         is_read = read is not None and step.bodies[0].graph.inputs[0].home is Home.DEVICE
         for (body, trip), count in zip(runs, [1] if loop.picks else loop.counts(), strict=True):
-            self._found.residents += trip.residents if loop.picks else ()
-            up = self._copy(Lane.TO_DEVICE, [] if loop.picks else trip.residents)
+            up = self._copy(Lane.TO_DEVICE, body.residents)
             down = self._copy(Lane.TO_HOST, [read] * (2 - loop.picks) if read and is_read else [])
             start = self._repeat(trip, count, _period(step, body, trip, hardware))
             rows.append(Row(step, start, step.used_bytes, self._resident_bytes, up, down))
@@ -189,6 +212,13 @@ class _Run:
                 for row in trip.rows
             ]
         return rows
+
+    def _play_body(self, step: Step, body: Program) -> Simulation:
+        (node,), chosen = step.nodes, set()
+        for value, own in zip(node.inputs, body.graph.inputs, strict=False):
+            if value.root in self._chosen or (node.loop.picks and own.is_on_host):
+                chosen.add(own)
+        return _Run(body, self._hardware, self._missed, chosen).play()
 
     def _repeat(self, trip: Simulation, count: int, period: float) -> float:
         """Returns the start."""

@@ -79,7 +79,7 @@ def _send(
     piece: np.ndarray, dtype: np.dtype, device: devices.Device, address: int, _holder: jax.Array
 ) -> None:
     if copies.is_narrow(dtype):
-        piece = _packed(piece.astype(dtype, copy=False))
+        piece = packed(piece.astype(dtype, copy=False))
     elif (pinned := staging.pinned_like([(piece, dtype)])) is not None:
         np.copyto(pinned.arrays[0], piece, "unsafe")
         piece = pinned.arrays[0]
@@ -88,12 +88,12 @@ def _send(
     driver.copy_to_device(device.local_hardware_id, address, piece.ctypes.data, piece.nbytes)
 
 
-def _packed(values: np.ndarray) -> np.ndarray:
+def packed(values: np.ndarray) -> np.ndarray:
     """As XLA stores values of under eight bits: the first in a byte's lowest bits."""
     bits = jax.dtypes.itemsize_bits(values.dtype)
     count = 8 // bits
-    packed = np.zeros(-(-values.size // count), np.uint8)
+    found = np.zeros(-(-values.size // count), np.uint8)
     for n in range(count):
         part = values.view(np.uint8)[n::count]
-        packed[: part.size] |= (part & (1 << bits) - 1) << n * bits
-    return packed
+        found[: part.size] |= (part & (1 << bits) - 1) << n * bits
+    return found

@@ -35,6 +35,8 @@ from jplace._offload.progress import Progress
 from jplace._offload.runtime.host_arrays import HostArray
 from jplace._offload.runtime.interpreter import CallState, Run
 from jplace._offload.runtime.mover import Mover
+from jplace._weights.cache import cache_of
+from jplace._weights.holdings import Holdings
 from tests.offload.support import assert_close, layers, mlp, normal
 from tests.support import KIB
 
@@ -311,7 +313,7 @@ def test_run_does_what_a_hand_written_program_says(gpu):
         steps.append(Step(Runs.ON_DEVICE, to.nodes[-1:], [part], [made], **copies))
     Compiler(gpu.sharding).compile(steps, Progress("f"))
     program = Program(Graph([w], to.nodes, [result]), steps)
-    call = CallState(Mover(jplace.Place(gpu)), Progress("f"), None, None)
+    call = CallState(Mover(gpu, Holdings(cache_of(gpu), yields=False)), None, None, Progress("f"))
     assert repr(program).splitlines()[:4] == [
         "upload v0[0:40,0:64]",
         "launch v1 = neg of v0[0:40,0:64]",

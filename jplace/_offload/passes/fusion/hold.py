@@ -47,6 +47,10 @@ def choose_held(operands: Operands, pending: Pending, most: float | None = None)
     """First what would otherwise cross the bus in each trip. At most `most` bytes, if given."""
     limits, held = pending.limits, set[Value]()
     left = limits.kept if most is None else most
+    whole, sliced = (
+        [x for x in each if x not in pending.tables] for each in (operands.whole, operands.sliced)
+    )
+    operands = operands._replace(whole=whole, sliced=sliced)
 
     def take(values: Iterable[Value], allowance: float) -> None:
         nonlocal left

@@ -8,6 +8,7 @@ from jplace._offload.ir.graph import Graph, Home, Node, Runs, Value, device_byte
 from jplace._offload.ir.limits import Limits
 from jplace._offload.passes.fusion import costs
 from jplace._offload.passes.recompute.ties import ties
+from jplace._offload.passes.weights.tables import tables_of
 from jplace._offload.rules.index import Index
 from jplace._offload.rules.table import Trait, has, has_any_tile, indices_of
 
@@ -36,6 +37,7 @@ def needs_loop(node: Node, limits: Limits, overwrites: Mapping[Value, Value]) ->
         loop.largest_bytes > limits.tile
         or device_bytes_of({*node.inputs, *node.outputs}) > 2 * limits.tile
         or any(node.outputs[n] in overwrites for n in loop.stacks)  # XLA would stack a copy.
+        or bool(tables_of(node, limits))
     )
 
 
@@ -55,6 +57,7 @@ class Pending:
                 self.users[value.root][node] = None
         # Those whose source a loop may not leave to be computed again before the comparison.
         self.ties = [tie for tie in ties(graph.nodes) if not tie.is_elementwise]
+        self.tables = {value for node in graph.nodes for value in tables_of(node, limits)}
         self.roles = {node: self._role(node) for node in graph.nodes}
         self._computable: set[Value] = set()
         self._lacking = {
@@ -75,7 +78,10 @@ class Pending:
 
     def indices(self, node: Node) -> list[Index]:
         if node not in self._indices:
-            self._indices[node] = indices_of(node)
+            # Tiles of a loop would each need all the rows of its tables.
+            tables = {n for n, x in enumerate(node.inputs) if node.op.loop and x in self.tables}
+            found = indices_of(node)
+            self._indices[node] = [x for x in found if x.direction or tables.isdisjoint(x.inputs)]
         return self._indices[node]
 
     def is_wanted(self, value: Value) -> bool:

@@ -2,8 +2,8 @@
 
 A step's own values are there while it runs. The rest of the room goes, in order of what it saves,
 to values that are needed again at once, copies queued a step ahead, steps queued before the last
-has ended, a loop's weights, longer waits between uses, weights that stay between runs, and copies
-queued further ahead. `place` tries how much to set aside for the last.
+has ended, a loop's weights, longer waits between uses, weights that stay between runs, the pieces
+that runs choose, and copies queued further ahead. `place` tries how much to set aside for the last.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from jplace._base.sizes import KIB
 from jplace._offload.ir.graph import Home, Runs, Value, device_bytes_of
 from jplace._offload.ir.program import Program, Step
 from jplace._offload.passes.placement import copies, overlap
+from jplace._offload.passes.placement.chosen import Demand, demand_of
 from jplace._offload.passes.placement.timeline import Stay, Timeline
 from jplace._offload.timing.hardware import Hardware
 from jplace._offload.timing.simulate import Lane, Simulation, simulate
@@ -20,6 +21,7 @@ _SHORT_GAP = 2  # Steps.
 _SMALL = 64 * KIB  # Below this, a copy costs its latency and not its bytes.
 _GOLDEN_RATIO = 0.618  # Its multiples, modulo 1, are evenly spread however many are taken.
 _FURTHEST = 32  # Steps. It bounds the planning, and the staging buffers that are in use at once.
+_FOR_REPEATS = 1 / 8  # The most of the room that chosen pieces get before the residents.
 _LEAST_GAIN = 0.01  # Of the cost. For less, the memory is better left free.
 
 
@@ -30,14 +32,16 @@ class _Lead(NamedTuple):
     share: float = 0  # Of the room, which nothing else may take.
 
 
+_NO_DEMAND = Demand()
 _LEADS = [_Lead(1), *(_Lead(_FURTHEST, share) for share in (0, 1 / 16, 1 / 8, 1 / 4, 1 / 2))]
 
 
 def place(program: Program, room: int, hardware: Hardware, *, is_draft: bool = False) -> Simulation:
     """Fills in the program's copies. For a draft, the host runs only one step ahead."""
+    demand = demand_of(program)
 
     def placed(lead: _Lead) -> Simulation:
-        _place(program, room, room, lead)
+        _place(program, room, lead, demand)
         return simulate(program, hardware)
 
     chosen, *others = _LEADS if hardware.overlaps_copies else [_Lead(0)]
@@ -54,23 +58,32 @@ def place(program: Program, room: int, hardware: Hardware, *, is_draft: bool = F
     return best if last is chosen else placed(chosen)
 
 
-def _place(program: Program, room: int, resident_room: int, lead: _Lead) -> None:
-    """At most `resident_room` bytes stay between its runs."""
+def _place(
+    program: Program,
+    room: int,
+    lead: _Lead,
+    demand: Demand = _NO_DEMAND,
+    *,
+    is_branch: bool = False,
+) -> None:
+    """A branch has no residents: its weights are among the pieces that are chosen."""
     steps, program.reusable = program.steps, set()
     for step in steps:
         step.unplace()
     timeline = Timeline(steps, room)
     timeline.bridge(_SHORT_GAP)
+    program.chosen_bytes = timeline.claim_throughout(min(demand.least, int(room * _FOR_REPEATS)))
     overlap.load_ahead(timeline, steps, min(1, lead.steps))
     if lead.steps:
         overlap.leave_during_next_step(timeline, program)
     overlap.overlap_steps(timeline, steps)
-    branches = _make_room_for_bodies(timeline, steps, lead)
+    _make_room_for_bodies(timeline, steps, lead)
     timeline.room = int(room * (1 - lead.share))
     timeline.bridge(len(steps))
-    program.residents = _choose_residents(timeline, resident_room)
+    program.residents = [] if is_branch else _choose_residents(timeline)
+    program.chosen_bytes += timeline.claim_throughout(demand.most - program.chosen_bytes)
+    program.chosen_share = demand.lasts * program.chosen_bytes / max(1, demand.most)
     timeline.room = room
-    _place_branches(timeline, branches, resident_room - device_bytes_of(program.residents), lead)
     # Downloads get their share of the rest too.
     if any(overlap.leaving(timeline, program)):
         timeline.room = int(room * (1 - lead.share / 2))
@@ -83,22 +96,20 @@ def _place(program: Program, room: int, resident_room: int, lead: _Lead) -> None
         step.used_bytes = int(used)
 
 
-def _make_room_for_bodies(
-    timeline: Timeline, steps: list[Step], lead: _Lead
-) -> list[tuple[int, Step, int]]:
-    """A loop takes what it can use. Returns the branches, with the bytes set aside for each."""
-    branches = []
+def _make_room_for_bodies(timeline: Timeline, steps: list[Step], lead: _Lead) -> None:
+    """A loop takes what it can use."""
     for n, step in enumerate(steps):
         if step.runs is not Runs.BY_TRIPS:
             continue
         least = step.temporary_bytes
         most = least + timeline.room - int(timeline.used[n])
         if step.nodes[0].loop.picks:
-            branches.append((n, step, taken := min(most, 3 * least)))
+            for body in step.bodies:
+                _place(body, min(most, 3 * least), lead, is_branch=True)
+            taken = max(body.peak_bytes for body in step.bodies)
         else:
             taken = _place_loop(step, most, lead)
         timeline.used[n] += taken - least
-    return branches
 
 
 def _place_loop(step: Step, room: int, lead: _Lead) -> int:
@@ -118,7 +129,7 @@ def _place_loop(step: Step, room: int, lead: _Lead) -> int:
     wanted = streams * max(beside(x, x.steps[0].inputs, x.least_bytes) for x in step.bodies)
     own = room - wanted if room - wanted >= step.temporary_bytes else room
     for body in step.bodies:
-        _place(body, own, own, lead)
+        _place(body, own, lead)
     taken = max(body.peak_bytes for body in step.bodies)
     if streams and all(map(can_overlap, step.bodies)):
         endings = (x.steps[-2:][0].used_bytes - device_bytes_of(x.residents) for x in step.bodies)
@@ -128,23 +139,7 @@ def _place_loop(step: Step, room: int, lead: _Lead) -> int:
     return taken
 
 
-def _place_branches(
-    timeline: Timeline, branches: list[tuple[int, Step, int]], left: int, lead: _Lead
-) -> None:
-    """A branch's weights stay while all else runs, so they get the room that no step needs."""
-    for n, step, set_aside in branches:
-        for body in sorted(step.bodies, key=lambda body: -len(body.steps)):
-            spare = min(left, timeline.room - int(timeline.used.max()))
-            _place(body, set_aside + spare, spare, lead)
-            resident = device_bytes_of(body.all_residents())
-            # Its other values may have used the spare room too, but only while it runs.
-            extra = max(0, body.peak_bytes - resident - set_aside)
-            timeline.used += resident
-            timeline.used[n] += extra
-            left, set_aside = left - resident, set_aside + extra
-
-
-def _choose_residents(timeline: Timeline, left: int) -> list[Value]:
+def _choose_residents(timeline: Timeline) -> list[Value]:
     def order(numbered: tuple[int, Value]) -> tuple[object, ...]:
         """Spread over the program, so that the bus always has a copy to work on."""
         n, value = numbered
@@ -157,10 +152,7 @@ def _choose_residents(timeline: Timeline, left: int) -> list[Value]:
         stays = timeline.stays[value]
         starts = [0, *(stay.last + 1 for stay in stays)]
         stops = [*(stay.first for stay in stays), len(timeline.used)]
-        if value.device_bytes <= left and timeline.claim(
-            value.device_bytes, *zip(starts, stops, strict=True)
-        ):
-            left -= value.device_bytes
+        if timeline.claim(value.device_bytes, *zip(starts, stops, strict=True)):
             residents.append(value)
             # All are loaded first, and so side by side, where the allocator does not pad them.
             for stay in stays:

@@ -44,6 +44,12 @@ class Timeline:
             each += nbytes
         return True
 
+    def claim_throughout(self, most: int) -> int:
+        """Takes as many of those bytes as every step can spare, and says how many."""
+        nbytes = max(0, min(most, self.room - int(self.used.max())))
+        self.used += nbytes
+        return nbytes
+
     def starts_earlier(self, value: Value, stay: Stay) -> bool:
         """Moves the stay's upload one step back, if there is room and its last stay is over."""
         earlier, nbytes = stay.first - 1, self.padded(value)

@@ -1,0 +1,1 @@
+"""Spreads a graph over several devices. Each then gets a program of its own."""
