@@ -16,13 +16,14 @@ from typing import Any, Protocol
 
 import jax
 
-from jplace._backend import devices
+from jplace._backend import capacity, devices
 from jplace._backend.jax import frames
 from jplace._base.lifetime.blocks import Scope
 from jplace._base.lifetime.monitor import Monitor
 from jplace._memory import ledger, stats
 from jplace._place.place import Place
 
+_NO_LIMIT = 1 << 62
 _MARGIN = 1 / 16  # Of what a call needs, for the gaps that evicted copies leave in XLA's pool.
 
 
@@ -31,7 +32,6 @@ class Holder(Protocol):
 
     lends: bool  # Whether its copies go to the user's code, as a store's do.
     yields: bool  # Whether its idle copies count as room for a default budget.
-    is_checked: bool  # Whether its last call's room is still there, as far as the cache knows.
 
     def held(self, *, in_use: bool) -> Iterable[jax.Array]:
         """Its copies that a call or a lease is using, or else the others."""
@@ -53,8 +53,10 @@ class Cache:
         self._queue: dict[object, None] = {}
         self._claims: dict[object, int] = {}  # What each running call may take.
         self.starts = self.last_claim = 0  # Of calls.
-        self._room = 0  # With no call running, as last measured and reckoned since.
-        ledger.account_of(place).cache = self
+        # As last measured with no call running, and what the holders have added since.
+        self._room, self._gauged, self._grown = 0, 0, 0
+        self._account = ledger.account_of(place)
+        self._account.cache = self
 
     def add(self, holder: Holder) -> None:
         """Also marks it as the most recently used."""
@@ -64,11 +66,9 @@ class Cache:
     def others(self, holder: Holder | None) -> list[Any]:
         return [x for ref in self._holders if (x := ref()) is not None and x is not holder]
 
-    def has_grown(self, holder: Holder, nbytes: int) -> None:
-        """The other holders' calls must then measure the room again."""
-        self._room -= nbytes
-        for other in self.others(holder):
-            other.is_checked = False
+    def has_grown(self, nbytes: int) -> None:
+        with self.lock:
+            self._grown += max(0, nbytes)
 
     def idle_bytes(self, *, lends: bool) -> int:
         with self.lock:
@@ -77,12 +77,27 @@ class Cache:
     def is_busy(self) -> bool:
         return bool(self._claims)
 
-    def try_start(self, scope: Scope, holder: Holder, nbytes: int) -> bool:
-        """Starts a call with no measuring, if nothing has changed since its last."""
+    def try_start(self, scope: Scope, nbytes: int, then: Callable[[], bool]) -> bool:
+        """Starts a call with no measuring, if the room is plainly still there and `then` agrees."""
+        gauged = self._gauge()
         with self.lock:
-            if is_free := holder.is_checked and not (self._claims or self._queue):
+            if self._claims or self._queue or nbytes > self._room + self._gauged - gauged:
+                return False
+            if has_started := then():
                 self._start(scope, nbytes)
-            return is_free
+            return has_started
+
+    def _gauge(self) -> int:
+        """It rises as the room falls, and is quick to read. It misses other processes."""
+        account = self._account
+        if (
+            xla := capacity.allocator_stats(*account.memory) if account.has_stats else None
+        ) is None:
+            with ledger.lock:
+                account.forget_dead()
+        return (account.placed if xla is None else xla.in_use_bytes) - (
+            account.limit() or _NO_LIMIT
+        )
 
     def wait_for_turn(self, scope: Scope) -> object:
         """Until the scope ends, or `start` gets this ticket, no other call starts."""
@@ -111,7 +126,6 @@ class Cache:
         with self.lock:
             self._start(scope, nbytes)
             self._end(self._queue, ticket)
-            holder.is_checked = True
             self.add(holder)
         return None
 
@@ -159,10 +173,11 @@ class Cache:
         figures = stats.memory_stats(self.place)
         room = stats.room(figures, stats.usage_of(self.place, lambda: figures.in_use_bytes))
         if room is None:
+            self._room = _NO_LIMIT
             return None
         if not claimed:
-            self._room = room
-        return max(0, min(room, self._room - sum(claimed)))
+            self._room, self._gauged, self._grown = room, self._gauge(), 0
+        return max(0, min(room, self._room - self._grown - sum(claimed)))
 
     def evict(self, holder: Holder, nbytes: int, *, evicts_all: bool) -> int:
         """Frees about that much of what the other holders keep idle, and says how much."""

@@ -24,7 +24,7 @@ class Holdings:
 
     def __init__(self, cache: Cache, *, yields: bool) -> None:
         self.cache, self.yields = cache, yields
-        self.is_checked = False
+        self._is_whole = False  # Whether it still has all that the last call left.
         self.chosen = ChosenPieces()
         self._known: dict[Hashable, Copies] = {}  # They go when their array does.
         self._slots: dict[Hashable, Piece] = {}
@@ -66,13 +66,15 @@ class Holdings:
         scope.undo(self._peers.clear)
         self._peers += (other for other in self.cache.others(self) if not other.lends)
 
-    def use(self, scope: Scope) -> None:
+    def use(self, scope: Scope, *, only_if_whole: bool = False) -> bool:
         """Until the scope ends, nothing is evicted from it."""
-        scope.undo(setattr, self, "_is_in_use", False)
         with self.cache.lock:
-            self._is_in_use = True
             if self._has_borrowed:
-                self.drop({id(copy) for copy in self.held(in_use=True) if copy.is_deleted()})
+                self.drop({id(copy) for copy in self.held(in_use=False) if copy.is_deleted()})
+            if self._is_whole or not only_if_whole:
+                scope.undo(setattr, self, "_is_in_use", False)
+                self._is_in_use = True
+            return self._is_in_use
 
     def shared(self, piece: Piece) -> jax.Array | None:
         """The copy that any function has on the device."""
@@ -134,7 +136,7 @@ class Holdings:
         with self.cache.lock:
             for copies, path in set(self._slots.values()) - set(slots.values()):
                 copies.resident.pop(path, None)
-            self._slots = dict(slots)
+            self._slots, self._is_whole = dict(slots), False
             missing = [x for x in slots.items() if self.resident(*x) is None]
             self._borrow({x.identity: x for _, (x, path) in missing if x.lasts and not path})
             self.chosen.resize(chosen_bytes)
@@ -149,10 +151,10 @@ class Holdings:
     def end_call(self) -> None:
         self.release([slot for slot, (copies, _) in self._slots.items() if not copies.lasts])
         self.chosen.end_call()
+        self._is_whole = True
 
     def evict(self) -> None:
         """Frees the device. What is pinned stays."""
-        self.is_checked = False
         self.keep_only({}, 0)
         self._has_borrowed = False
 
@@ -191,7 +193,7 @@ class Holdings:
     def drop(self, ids: Container[int]) -> None:
         for table, path in self._tables():
             if id(table.get(path)) in ids:
-                self.is_checked = False
+                self._is_whole = False
                 table.pop(path, None)
 
     def drain(self) -> None:

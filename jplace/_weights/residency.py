@@ -42,7 +42,7 @@ from jplace._weights.order import EvictionOrder
 
 
 class Residency(Repairable):
-    lends, yields, is_checked = True, False, False
+    lends, yields = True, False
 
     def __init__(self, place: Place, budget: int) -> None:
         self._cache = cache_of(place)
@@ -278,7 +278,7 @@ class Residency(Repairable):
             self._held[copy] = None
             lease.copies[entry] = self._copies[entry] = copy
             self.used += entry.nbytes
-            self._cache.has_grown(self, entry.nbytes)
+            self._cache.has_grown(entry.nbytes)
             if self.used > self.peak:
                 self.peak = self.used
         else:

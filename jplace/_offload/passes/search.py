@@ -48,6 +48,11 @@ def best_first(graph: Graph, first: Limits, failures: list[TooSmallError]) -> It
         yield from (draft.attempt for draft in _descent(graph, start, failures))
 
 
+def first_only(graph: Graph, first: Limits) -> list[Attempt]:
+    """For a way to run that is worth having only with tiles of the usual size."""
+    return [draft.attempt for draft in _descent(graph, first, [])]
+
+
 def _descent(graph: Graph, limits: Limits, failures: list[TooSmallError]) -> list[_Draft]:
     """Changes one limit at a time, and keeps each change that lowers the cost."""
     try:

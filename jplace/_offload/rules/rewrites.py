@@ -67,7 +67,8 @@ def reshape(to: "Lowering", node: Node, limits: Limits) -> list[Value] | None:
     maker = to.makers.get(value)
     if maker and maker.op.name == "reshape" and maker.inputs[0].shape == node.outputs[0].shape:
         return [maker.inputs[0]]
-    if value.is_on_host and (value.base is not None or limits.is_large(value)):
+    is_row = limits.depth > 0 and value.shape[:1] == (1,)  # Of a scan, which has no other use.
+    if value.is_on_host and (value.base is not None or is_row or limits.is_large(value)):
         return [reshape_on_host(to, node)]
     return None
 

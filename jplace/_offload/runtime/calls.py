@@ -1,8 +1,9 @@
 """Runs a plan on a call's arrays, and hands its results back as JAX's."""
 
 import functools
+import itertools
 import traceback
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -85,12 +86,15 @@ def _run(
         runs[n] = current[0].start(
             scopes[n], plan.programs[n], call.arrays, foreign, donated, state
         )
-    turns: dict[int, Iterator[None]] = {n: each.in_turns() for n, each in runs.items()}
+    turns = {n: each.in_turns() for n, each in runs.items()}
+    awaited: dict[int, Hashable] = {}
     while turns:
-        for n in list(turns):
+        before, awaited = awaited, {}
+        for n, turn in turns.items():
             current[0] = runners[n]
-            if next(turns[n], turns) is turns:
-                del turns[n]
+            awaited.update((n, key) for key in itertools.islice(turn, 1))
+        assert not awaited or awaited != before, "The devices' programs wait for each other."
+        turns = {n: turns[n] for n in awaited}
     found = {n: each.collect() for n, each in runs.items()}
     for runner in runners.values():
         runner.finish()

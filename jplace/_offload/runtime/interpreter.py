@@ -104,12 +104,12 @@ class Run:
         self.finish()
         return self.collect()
 
-    def in_turns(self) -> Iterator[None]:
-        """Runs all steps. It yields for as long as another device has yet to send a value."""
+    def in_turns(self) -> Iterator[Hashable]:
+        """Runs all steps. While another device has yet to send a value, it yields its key."""
         for step in self._call.progress.track("Running", self._program.steps):
             op = step.nodes[0].op if step.nodes else None
             while op is not None and op.name == ops.RECEIVE and op.key not in self._call.sent:
-                yield
+                yield op.key
             self._queue([step])
         self.finish()
 

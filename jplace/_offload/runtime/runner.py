@@ -116,18 +116,13 @@ class Runner:
         holdings, cache, ticket = self.holdings, self.holdings.cache, None
         weights, self._weights = self._weights, list(map(id, arrays))
         is_steady = self._last is program
-        if is_steady and weights != self._weights and cache.others(holdings):
-            # The copies that these replace may be another function's too, and then stay.
+        if is_steady and weights != self._weights:
             pairs = zip(program.graph.inputs, weights, self._weights, strict=True)
             new = (value for value, old, now in pairs if old != now and value.home is Home.STABLE)
             is_steady = device_bytes_of(new) <= _NEGLIGIBLE * program.peak_bytes
         kept = program.resident_bytes + holdings.chosen.nbytes
-        with cache.lock:
-            if is_steady := is_steady and cache.try_start(scope, holdings, _peak(program) - kept):
-                holdings.use(scope)
-                is_steady = holdings.is_checked  # A store's user may have donated a copy.
-        if not is_steady:
-            scope.close()
+        use = functools.partial(holdings.use, scope, only_if_whole=True)
+        if not (is_steady and cache.try_start(scope, _peak(program) - kept, use)):
             ticket = cache.wait_for_turn(scope)
             holdings.use(scope)
         holdings.look_around(scope)
@@ -138,12 +133,11 @@ class Runner:
         self, scope: Scope, ticket: object, program: Program, run: Run, extra: int
     ) -> None:
         """It checks up front: a failure in mid-call would lose the donated arguments."""
-        holdings, before = self.holdings, self.holdings.nbytes()
+        holdings = self.holdings
+        self._held_before = holdings.nbytes()
         slots = {value: run.on_host(value).piece for value in program.residents}
         holdings.keep_only(slots, program.chosen_bytes)
         kept = device_bytes_of(filter(holdings.is_resident, slots)) + holdings.chosen.nbytes
-        # Its weights may be others than last time, which is growth if a function shares those.
-        self._held_before = min(before, kept + int(_NEGLIGIBLE * program.peak_bytes))
         needed = _peak(program) + extra
         room = holdings.cache.start(
             scope, ticket, holdings, needed - kept, evicts_all=self.evicts_all
@@ -168,12 +162,9 @@ class Runner:
         holdings.end_call()
         self._mover.release_views()
         if self._held_before is None:
-            grown = holdings.chosen.nbytes - self._chosen_before
+            holdings.cache.has_grown(holdings.chosen.nbytes - self._chosen_before)
         else:
-            grown = holdings.nbytes() - self._held_before
-        if grown > 0:
-            with holdings.cache.lock:
-                holdings.cache.has_grown(holdings, grown)
+            holdings.cache.has_grown(holdings.nbytes() - self._held_before)
 
     def recover(self) -> None:
         """After a failure the device holds nothing of this function's."""

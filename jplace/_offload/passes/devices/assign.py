@@ -1,32 +1,31 @@
 """Gives each node a device, so that work runs where its weights are and little crosses over.
 
-Each costly node that first reads a weight starts a cluster. All other nodes join one along their
-heaviest edges. The clusters go to the devices in their order, as a model's layers would.
+The costly nodes that first read a weight are its *anchors*. They go to the devices in their order,
+as a model's layers would. Minimum cuts, one after each device, then place all the other nodes.
 """
 
 import collections
-from collections.abc import Container, Iterable, Mapping
-from typing import NamedTuple, TypeAlias
+import math
+from collections.abc import Collection, Mapping
+from typing import TypeAlias
 
-from jplace._base.lifetime.threads import import_off_main_thread
+from jplace._base.sizes import KIB
 from jplace._offload.ir.graph import Graph, Home, Node, Value
+from jplace._offload.ir.min_cut import SINK, SOURCE, Edge, source_side
 from jplace._offload.rules.table import Trait, has
 
 _Vertex: TypeAlias = Node | Value  # A value is one only if no node makes it.
 
 _MOST_REPEATED_NODES = 16
-
-
-class _Anchor(NamedTuple):
-    is_free: bool  # Otherwise the number is a device's.
-    number: int
+_LATENCY = 64 * KIB  # What any exchange costs beside its bytes: both devices wait for it.
+_WEIGHT_FACTOR = 16  # A weight that two devices need takes the room of another that would stay.
 
 
 def assign(
     graph: Graph,
     placed: Mapping[Value, int],
     rooms: Mapping[int, int],
-    state: Container[Value] = (),
+    state: Collection[Value] = (),
 ) -> dict[_Vertex, int]:
     """Leaves out the nodes that are cheap functions of host arrays: each device computes its own.
 
@@ -34,21 +33,24 @@ def assign(
       placed: the device of each array that is on one.
       state: host arrays that are to stay on a device, as weights may. They get one too.
     """
-    clusters = _Clusters(graph, placed, state)
-    weights: collections.Counter[_Anchor] = collections.Counter()
-    for value in filter(clusters.is_weight, clusters.vertices):
-        assert isinstance(value, Value)
-        if (anchor := clusters.anchor_of(value)) is not None and anchor.is_free:
-            weights[anchor] += value.nbytes
-    devices, total, filled = dict[_Anchor | None, int](), weights.total(), 0
-    for anchor, nbytes in sorted(weights.items()):
-        devices[anchor] = _device_at((filled + nbytes / 2) / max(1, total), rooms)
-        filled += nbytes
-    found = {}
-    for vertex in clusters.vertices:
-        anchor = clusters.anchor_of(vertex)
-        found[vertex] = anchor.number if anchor and not anchor.is_free else devices.get(anchor, 0)
-    return found
+    network = _Network(graph, state)
+    fixed: dict[_Vertex, int] = {**network.anchored(rooms), **placed}
+    # Effects keep their order only within one device's program.
+    fixed |= {node: 0 for node in network.nodes if node.op.has_effects}
+    versions = dict(placed)
+    for node in graph.nodes:  # An update in place runs where its array is.
+        for new in node.outputs:
+            if (old := graph.overwrites.get(new)) is not None and old in versions:
+                fixed[node] = versions[new] = versions[old]
+    found: dict[_Vertex, int] = {}
+    *earlier, last = rooms
+    for device in earlier:
+        ends = {x: n <= device for x, n in (fixed | found).items()}
+        beyond = network.far_side(ends)
+        found |= {
+            x: device for x in (*network.vertices, *placed) if x not in beyond and x not in found
+        }
+    return dict.fromkeys((*network.vertices, *placed), last) | found
 
 
 def _device_at(share: float, rooms: Mapping[int, int]) -> int:
@@ -60,66 +62,67 @@ def _device_at(share: float, rooms: Mapping[int, int]) -> int:
     return device
 
 
-class _Clusters:
-    def __init__(self, graph: Graph, placed: Mapping[Value, int], state: Container[Value]) -> None:
-        import_off_main_thread("scipy.cluster.hierarchy")
-        from scipy.cluster import hierarchy  # Imported here: it would slow `import jplace`.
+class _Network:
+    """Each value joins its maker and its readers, and costs its bytes if they are kept apart."""
 
-        self._sets, self._state = hierarchy.DisjointSet(placed), state
-        self._anchors: dict[_Vertex, _Anchor] = {x: _Anchor(False, n) for x, n in placed.items()}
+    def __init__(self, graph: Graph, state: Collection[Value]) -> None:
+        self._state = state
         self._makers = {value: node for node in graph.nodes for value in node.outputs}
-        self._sources = _cheap_from_host(graph)
-        nodes = [x for x in graph.nodes if not x.outputs or x.outputs[0] not in self._sources]
-        for node in nodes:
-            self._sets.add(node)
-        for new, old in graph.overwrites.items():
-            self._join(self._makers[new], self._vertex(old), is_forced=True)
-        edges = []
-        for n, node in enumerate(nodes):
-            if node.op.has_effects:  # They keep their order only within one device's program.
-                self._anchors.setdefault(self._sets[node], _Anchor(False, 0))
-            read = self._read_by(node)
-            self._join_weights(node, [x for x in read if x.root not in self._makers], n)
-            for value in read:
-                is_anywhere = value.is_on_host and value.root not in self._makers
-                edges.append((0 if is_anywhere else value.nbytes, n, self._vertex(value), node))
-        for *_, vertex, node in sorted(edges, key=lambda edge: edge[:2], reverse=True):
-            self._join(node, vertex)
-
-    @property
-    def vertices(self) -> Iterable[_Vertex]:
-        return self._sets  # type: ignore[no-any-return]
-
-    def anchor_of(self, vertex: _Vertex) -> _Anchor | None:
-        return self._anchors.get(self._sets[vertex])
-
-    def is_weight(self, vertex: _Vertex) -> bool:
-        return isinstance(vertex, Value) and (vertex.home is Home.STABLE or vertex in self._state)
-
-    def _read_by(self, node: Node) -> list[Value]:
-        read = (x for value in node.inputs for x in self._sources.get(value, [value]))
-        return [value for value in dict.fromkeys(read) if value.home is not Home.LITERAL]
+        sources = _cheap_from_host(graph)
+        self.nodes = [x for x in graph.nodes if not x.outputs or x.outputs[0] not in sources]
+        self._readers: dict[Value, list[Node]] = collections.defaultdict(list)
+        self._anchors: dict[Node, list[Value]] = collections.defaultdict(list)
+        self._weights: set[Value] = set()
+        for node in self.nodes:
+            read = dict.fromkeys(x for value in node.inputs for x in sources.get(value, [value]))
+            for value in (x for x in read if x.home is not Home.LITERAL):
+                self._readers[value].append(node)
+            if not has(node, Trait.CHEAP):
+                self._note_weights(node, [x for x in read if x.root not in self._makers])
+        self.vertices = list(dict.fromkeys((*self.nodes, *map(self._vertex, self._readers))))
 
     def _vertex(self, value: Value) -> _Vertex:
-        self._sets.add(vertex := self._makers.get(value.root, value))
-        return vertex
+        return self._makers.get(value.root, value)
 
-    def _join_weights(self, node: Node, sources: list[Value], position: int) -> None:
-        """These edges come first, however large the activations are."""
-        if has(node, Trait.CHEAP):  # An update of a weight, and not a mask that all layers use.
-            sources = [x for x in sources if x in self._state]
-        sources = [x for x in sources if self.is_weight(x) or x.home is Home.DEVICE]
-        for value in sorted(sources, key=lambda value: -value.nbytes):
-            self._join(node, self._vertex(value))
-            if not has(node, Trait.CHEAP):
-                self._anchors.setdefault(self._sets[node], _Anchor(True, position))
+    def _note_weights(self, node: Node, read: list[Value]) -> None:
+        kept = [x for x in read if x.home in (Home.STABLE, Home.DEVICE) or x in self._state]
+        largest = max(kept, key=lambda value: value.nbytes, default=None)
+        if largest is not None and largest not in self._weights and largest.home is not Home.DEVICE:
+            self._anchors[node] = [
+                x for x in kept if x not in self._weights and x.home is not Home.DEVICE
+            ]
+        self._weights.update(kept)
 
-    def _join(self, first: _Vertex, second: _Vertex, *, is_forced: bool = False) -> None:
-        anchors = {self.anchor_of(first), self.anchor_of(second)} - {None}
-        if is_forced or len(anchors) < 2:
-            self._sets.merge(first, second)
-            if anchors:
-                self._anchors[self._sets[first]] = min(filter(None, anchors))
+    def anchored(self, rooms: Mapping[int, int]) -> dict[Node, int]:
+        """State that no anchor reads, such as an optimizer's, is taken to follow the rest."""
+        read = sum(x.nbytes for each in self._anchors.values() for x in each if x in self._state)
+        factor = sum(value.nbytes for value in self._state) / max(1, read)
+        sizes = {
+            node: sum(x.nbytes * (factor if x in self._state else 1) for x in weights)
+            for node, weights in self._anchors.items()
+        }
+        found, total, filled = {}, max(1, sum(sizes.values())), 0.0
+        for node, nbytes in sizes.items():
+            found[node] = _device_at((filled + nbytes / 2) / total, rooms)
+            filled += nbytes
+        return found
+
+    def far_side(self, ends: Mapping[_Vertex, bool]) -> set[object]:
+        """The fewest vertices, of a minimum cut. `ends` says of some whether they are near."""
+        costs = {value: self._cost(value) for value in self._readers}
+        edges: list[Edge] = [(SOURCE, SINK, 0)]
+        for vertex, is_near in ends.items():
+            edges.append((vertex, SINK, math.inf) if is_near else (SOURCE, vertex, math.inf))
+        for value, readers in self._readers.items():
+            edges.append((entry := (value, 0), exit_ := (value, 1), costs[value]))
+            for vertex in (self._vertex(value), *readers):
+                edges += (vertex, entry, math.inf), (exit_, vertex, math.inf)
+        return source_side(edges, sum(costs.values()) + 1)
+
+    def _cost(self, value: Value) -> int:
+        is_weight = value in self._weights or value in self._state
+        is_anywhere = value.is_on_host and value.root not in self._makers
+        return value.nbytes * (_WEIGHT_FACTOR if is_weight else 1) + _LATENCY * (not is_anywhere)
 
 
 def _cheap_from_host(graph: Graph) -> dict[Value, list[Value]]:

@@ -50,11 +50,13 @@ class _Splitter:
         self.overwrites: dict[int, dict[Value, Value]] = collections.defaultdict(dict)
         self._known: dict[tuple[int, Value], Value] = {}
         # Each exchange is a step of its own: a program can wait only between steps.
-        self._launches = itertools.count(-1, -1)
+        self._numbers = itertools.count(-1, -1)
+        self._launches: dict[int, int] = collections.defaultdict(self._numbers.__next__)
 
     def add(self, node: Node, device: int) -> None:
         inputs = [self._on(device, value, node) for value in node.inputs]
-        self.nodes[device].append(node.on(inputs))
+        launch = node.launch and self._launches[node.launch]
+        self.nodes[device].append(dataclasses.replace(node.on(inputs), launch=launch))
         for new in node.outputs:
             self._known[device, new] = new
             if (old := self._graph.overwrites.get(new)) is not None:
@@ -83,10 +85,9 @@ class _Splitter:
         assert source is not None
         (send, receive), received = ops.exchange(), value.like(Home.HOST)
         stack = user.stack if user else ()
-        self.nodes[source].append(Node(send, (value,), (), stack, launch=next(self._launches)))
-        self.nodes[device].append(
-            Node(receive, (), (received,), stack, launch=next(self._launches))
-        )
+        self.nodes[source].append(Node(send, (value,), (), stack, launch=next(self._numbers)))
+        self.nodes[device].append(Node(receive, (), (received,), stack, launch=next(self._numbers)))
+        self._launches.clear()  # A launch's later nodes would be moved before the exchange.
         return received
 
     def owner_of(self, result: Result) -> int:

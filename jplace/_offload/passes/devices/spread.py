@@ -9,7 +9,7 @@ from jplace._offload.passes.devices.assign import assign
 from jplace._offload.passes.devices.split import Split, split
 
 _ROOMY = 0.5  # Of the first devices' room. With fewer weights than that, the others stay unused.
-_FULL = 0.95  # The most of a device's room that state may take.
+_FULL = 0.9  # The most of a device's room that state may take.
 
 
 def sources(graph: Graph) -> set[Value]:

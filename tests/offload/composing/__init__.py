@@ -1,0 +1,1 @@
+"""Several functions on one device, experts, and one function on several devices."""
