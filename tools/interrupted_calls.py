@@ -191,6 +191,34 @@ class Offloaded(Subject):
         expect(large, 4 + 1 / 128)
 
 
+class SharedDevice(Subject):
+    """Two functions and a store that hand one copy to and fro, and a table of experts."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self.store = stack.enter_context(jplace.OffloadStore("gpu:0", "128KiB"))
+        self.store["w"] = np.full((128, 128), 1 / 128, np.float32)
+        self.experts = jplace.copy(np.full((8, 64, 64), 1 / 64, np.float32), "cpu")
+        self.dense = stack.enter_context(jplace.offload(self.product, "gpu:0", budget="400KiB"))
+        self.sparse = stack.enter_context(jplace.offload(self.mixture, "gpu:0", budget="96KiB"))
+        self.count = 0
+
+    @staticmethod
+    def product(weight: Any, x: Any) -> Any:
+        return weight @ x
+
+    @staticmethod
+    def mixture(experts: Any, ids: Any, x: Any) -> Any:
+        return (experts[ids] @ x).mean(0)
+
+    def call(self) -> None:
+        self.count += 1
+        ids = np.array([self.count % 8, 3 * self.count % 8], np.int32)
+        expect(self.sparse(self.experts, ids, filled(2, 64)), 2)
+        expect(self.dense(self.store["w"], filled(3, 128)), 3)
+        with self.store.resident("w") as weight:
+            expect(weight, 1 / 128)
+
+
 class Track(Subject):
     def call(self) -> None:
         with jplace.track_memory("cpu:1") as outer, jplace.explain_oom():
@@ -219,6 +247,7 @@ SUBJECTS: dict[str, Callable[[contextlib.ExitStack], Subject]] = {
     "compute": Compute,
     "naive compute": NaiveCompute,
     "offload": Offloaded,
+    "shared device": SharedDevice,
     "track_memory": Track,
     "memory_usage": Usage,
 }

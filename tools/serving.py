@@ -95,7 +95,9 @@ def main() -> None:
         raise SystemExit(f"Memory has leaked: {before} before, {after} after.")
     if sent[0] <= 2 * _LAYERS[0] * 4 * _WIDTH**2:
         raise SystemExit("The models never had to take turns.")
-    print(f"{options.requests} right answers; {options.requests // _THREADS} were interrupted first")
+    print(
+        f"{options.requests} right answers; {options.requests // _THREADS} were interrupted first"
+    )
 
 
 if __name__ == "__main__":

@@ -198,7 +198,9 @@ class Planner:
         if (placed := self._with_state_placed(trace, setting)) is not None:
             own = {n for n in small if trace.outputs[n].replaces not in placed.placement.donors}
             graph = _with_results(placed, trace, own, limits := self._limits(placed))
-            yield from ((placed, attempt) for attempt in search.first_only(graph, limits))
+            # The state takes the activations' room, which must cost less than streaming it would.
+            spared = 2 * (sum(setting.rooms.values()) - sum(placed.rooms.values()))
+            yield from ((placed, attempt) for attempt in search.first_only(graph, limits, spared))
         graph = _with_results(setting, trace, small, limits := self._limits(setting))
         yield from ((setting, attempt) for attempt in search.best_first(graph, limits, failures))
 

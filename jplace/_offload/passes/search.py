@@ -48,9 +48,10 @@ def best_first(graph: Graph, first: Limits, failures: list[TooSmallError]) -> It
         yield from (draft.attempt for draft in _descent(graph, start, failures))
 
 
-def first_only(graph: Graph, first: Limits) -> list[Attempt]:
-    """For a way to run that is worth having only with tiles of the usual size."""
-    return [draft.attempt for draft in _descent(graph, first, [])]
+def first_only(graph: Graph, first: Limits, most_waste: int) -> list[Attempt]:
+    """With tiles of the usual size, and no more than those bytes of intermediates copied."""
+    drafts = _descent(graph, first, [])
+    return [x.attempt for x in drafts if x.waste * x.copied_bytes <= most_waste]
 
 
 def _descent(graph: Graph, limits: Limits, failures: list[TooSmallError]) -> list[_Draft]:

@@ -40,11 +40,11 @@ def run(
     donated = {call.plan.inputs[n]: call.arrays[n] for n in call.donors}
     # Every call takes the devices in one order, so that no two wait for each other.
     used = dict(sorted(((n, runners[n]) for n in call.plan.programs), key=_device_order))
-    with Block(_scopes, used) as scopes:
+    with Block(lambda scope: scope) as scope:
         current = [used[0]]
         try:
             state = functools.partial(CallState, progress=progress, launch=launch, sent={})
-            return _run(call, used, scopes, donated, state, current)
+            return _run(call, used, scope, donated, state, current)
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # They hold the run's arrays.
             del state
@@ -63,17 +63,10 @@ def _device_order(numbered: tuple[int, Runner]) -> int:
     return numbered[1].place.device_id
 
 
-def _scopes(scope: Scope, runners: dict[int, Runner]) -> dict[int, Scope]:
-    scopes = {n: Scope() for n in runners}
-    for each in scopes.values():
-        scope.undo(each.close)
-    return scopes
-
-
 def _run(
     call: Call,
     runners: dict[int, Runner],
-    scopes: dict[int, Scope],
+    scope: Scope,
     donated: dict[Value, Any],
     state: functools.partial[CallState],
     current: list[Runner],
@@ -83,9 +76,7 @@ def _run(
     for n, current[0] in runners.items():
         placed = plan.inputs if plan.devices or n else ()
         foreign = {x for x in placed if x.home is Home.DEVICE and plan.devices.get(x, 0) != n}
-        runs[n] = current[0].start(
-            scopes[n], plan.programs[n], call.arrays, foreign, donated, state
-        )
+        runs[n] = current[0].start(scope, plan.programs[n], call.arrays, foreign, donated, state)
     turns = {n: each.in_turns() for n, each in runs.items()}
     awaited: dict[int, Hashable] = {}
     while turns:

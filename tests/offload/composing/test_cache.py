@@ -130,7 +130,8 @@ def test_what_explicit_budgets_keep_is_evicted_sooner_than_refuse_a_call(gpu):
         a, b = (stack.enter_context(jplace.offload(mlp, budget="4MiB")) for _ in range(2))
         for offloaded, weights in [*zip((a, b), models, strict=True)] * 2:
             assert sent(offloaded, weights) > 0
-        assert_close(stack.enter_context(jplace.offload(jnp.sort))(x), np.sort(x))
+        whole = jplace.offload(lambda x: jax.pure_callback(np.negative, jax.typeof(x), x))
+        assert_close(stack.enter_context(whole)(x), -x)
 
 
 def test_a_default_budget_follows_the_room(gpu):

@@ -73,8 +73,8 @@ MODELS = {
 
 @pytest.mark.parametrize(("function", "weights"), MODELS.values(), ids=MODELS)
 def test_a_model_of_1_6_budgets_stays_on_two_devices(function, weights, gpu):
-    oracle, budget = jitted(function, weights, X), BUDGET * (1.25 if controls.ACTIVE else 1)
-    with within_each(budget), jplace.offload(function, BOTH, budget=int(budget)) as offloaded:
+    oracle = jitted(function, weights, X)
+    with within_each(BUDGET), jplace.offload(function, BOTH, budget=BUDGET) as offloaded:
         for _ in range(2):
             found, nbytes = copied(offloaded, weights, X)
             assert_close(found, oracle)
@@ -99,7 +99,7 @@ def test_only_what_fits_nowhere_streams():
         offloaded(WEIGHTS, X)
         found, nbytes = copied(offloaded, WEIGHTS, X)
     assert_close(found, jitted(mlp, WEIGHTS, X))
-    assert 8 * LAYER < nbytes < 24 * LAYER
+    assert 8 * LAYER < nbytes < 26 * LAYER  # One device would send nearly all 32.
 
 
 def test_a_small_model_uses_only_the_first_device():

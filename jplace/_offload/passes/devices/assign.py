@@ -10,8 +10,9 @@ from collections.abc import Collection, Mapping
 from typing import TypeAlias
 
 from jplace._base.sizes import KIB
-from jplace._offload.ir.graph import Graph, Home, Node, Value
+from jplace._offload.ir.graph import Graph, Home, Node, Runs, Value
 from jplace._offload.ir.min_cut import SINK, SOURCE, Edge, source_side
+from jplace._offload.passes.weights.tables import is_choice
 from jplace._offload.rules.table import Trait, has
 
 _Vertex: TypeAlias = Node | Value  # A value is one only if no node makes it.
@@ -77,7 +78,8 @@ class _Network:
             read = dict.fromkeys(x for value in node.inputs for x in sources.get(value, [value]))
             for value in (x for x in read if x.home is not Home.LITERAL):
                 self._readers[value].append(node)
-            if not has(node, Trait.CHEAP):
+            # The host's own work, such as looking up an embedding, keeps nothing on a device.
+            if not has(node, Trait.CHEAP) and (node.op.runs is not Runs.ON_HOST or is_choice(node)):
                 self._note_weights(node, [x for x in read if x.root not in self._makers])
         self.vertices = list(dict.fromkeys((*self.nodes, *map(self._vertex, self._readers))))
 

@@ -30,6 +30,7 @@ class _Lead(NamedTuple):
 
     steps: int  # By which a copy may come early or late. 0 if copies and kernels cannot overlap.
     share: float = 0  # Of the room, which nothing else may take.
+    keeps_all: bool = False  # Whether it gets only what is left with all weights resident.
 
 
 _NO_DEMAND = Demand()
@@ -46,6 +47,11 @@ def place(program: Program, room: int, hardware: Hardware, *, is_draft: bool = F
 
     chosen, *others = _LEADS if hardware.overlaps_copies else [_Lead(0)]
     best, last = placed(chosen), chosen
+    if _could_keep_all(program, room):
+        tried = placed(last := chosen._replace(keeps_all=True))
+        if tried.cost < best.cost:
+            best, chosen = tried, last
+            others = [lead._replace(keeps_all=True) for lead in others[:1]]
     for lead in () if is_draft else others:
         idle = best.seconds - max(best.busy[lane] for lane in Lane)
         if idle <= _LEAST_GAIN * best.cost:
@@ -56,6 +62,12 @@ def place(program: Program, room: int, hardware: Hardware, *, is_draft: bool = F
         elif tried.cost > (1 + _LEAST_GAIN) * best.cost:
             break
     return best if last is chosen else placed(chosen)
+
+
+def _could_keep_all(program: Program, room: int) -> bool:
+    """Whether it streams weights, though all of them might stay if nothing ran ahead."""
+    weights = {x for step in program.steps for x in step.inputs if x.home is Home.STABLE}
+    return len(program.residents) < len(weights) and device_bytes_of(weights) < room
 
 
 def _place(
@@ -71,16 +83,17 @@ def _place(
     for step in steps:
         step.unplace()
     timeline = Timeline(steps, room)
+    first = timeline.keep_all([x for x in timeline.stays if x.home is Home.STABLE] * lead.keeps_all)
     timeline.bridge(_SHORT_GAP)
     program.chosen_bytes = timeline.claim_throughout(min(demand.least, int(room * _FOR_REPEATS)))
     overlap.load_ahead(timeline, steps, min(1, lead.steps))
     if lead.steps:
         overlap.leave_during_next_step(timeline, program)
     overlap.overlap_steps(timeline, steps)
-    _make_room_for_bodies(timeline, steps, lead)
+    _make_room_for_bodies(timeline, steps, lead._replace(keeps_all=False))
     timeline.room = int(room * (1 - lead.share))
     timeline.bridge(len(steps))
-    program.residents = [] if is_branch else _choose_residents(timeline)
+    program.residents = [] if is_branch else first or _choose_residents(timeline)
     program.chosen_bytes += timeline.claim_throughout(demand.most - program.chosen_bytes)
     program.chosen_share = demand.lasts * program.chosen_bytes / max(1, demand.most)
     timeline.room = room

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jplace._offload.ir.graph import Home, Value
+from jplace._offload.ir.graph import Home, Value, device_bytes_of
 from jplace._offload.ir.program import Step
 
 
@@ -49,6 +49,18 @@ class Timeline:
         nbytes = max(0, min(most, self.room - int(self.used.max())))
         self.used += nbytes
         return nbytes
+
+    def keep_all(self, values: list[Value]) -> list[Value]:
+        """Makes all of those resident, or none. Side by side, the allocator does not pad them."""
+        used = self.used + device_bytes_of(values)
+        for value in values:
+            for stay in self.stays[value]:
+                used[stay.first : stay.last + 1] -= self.padded(value)
+        if used.max() > self.room:
+            return []
+        self.used = used
+        self.stays.update((value, [Stay(0, len(used), 0, len(used))]) for value in values)
+        return values
 
     def starts_earlier(self, value: Value, stay: Stay) -> bool:
         """Moves the stay's upload one step back, if there is room and its last stay is over."""
