@@ -94,6 +94,8 @@ def concatenate(to: "Lowering", node: Node, limits: Limits) -> list[Value] | Non
     (output,), parts = node.outputs, [_as_view(to, value) for value in node.inputs]
     if not limits.is_large(output) or any(limits.is_large(x) and not x.is_on_host for x in parts):
         return None
+    if not limits.has_host:
+        return None
     if limits.can_hold(output) and 2 * sum(x.nbytes for x in parts if x.is_on_host) < output.nbytes:
         return None
     return [concatenate_on_host(to, node.on(parts))]
