@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Literal, jaxprs_in_params
 from jax.sharding import AbstractMesh
 
 # The primitives that only call a program, with the parameter that holds it.
@@ -18,6 +18,7 @@ CALLS = {
     "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
+    "offload": "jaxpr",
 }
 
 
@@ -123,6 +124,68 @@ def with_constants(closed: Any, replacement: Callable[[Any], Any]) -> Any:
 
 def _are_same(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return all(map(operator.is_, first, second))
+
+
+def equations(closed: Any) -> Iterator[Any]:
+    """In inner programs too."""
+    for eqn in opened(closed)[0].eqns:
+        yield eqn
+        for each in jaxprs_in_params(eqn.params):
+            yield from equations(each)
+
+
+def _is_of(effect: Any, *classes: str) -> bool:
+    """JAX does not export the classes of its effects."""
+    return any(cls.__name__ in classes for cls in type(effect).__mro__)
+
+
+def outer_effects(closed: Any) -> set[Any]:
+    """Those that its caller sees, if it takes no Ref."""
+    own = "JaxprInputEffect", "InternalMutableArrayEffect"
+    return {effect for effect in closed.effects if not _is_of(effect, *own)}
+
+
+def side_effects(closed: Any) -> set[Any]:
+    """Of a program or an equation. JAX also counts a collective's axis as an effect."""
+    return {effect for effect in outer_effects(closed) if not _is_of(effect, "NamedAxisEffect")}
+
+
+def axis_names(closed: Any) -> set[Hashable]:
+    """Those that its collectives use."""
+    return {effect.name for effect in closed.effects if _is_of(effect, "NamedAxisEffect")}
+
+
+def without_side_effects(closed: Any) -> tuple[Any, set[Any]]:
+    """Drops the effects that give no result. Those that give one are only marked as pure.
+
+    Also returns the primitives of those, which the caller must see pruned.
+    """
+    silenced: set[Any] = set()
+
+    def parameter(old: Any) -> Any:
+        if isinstance(old, tuple):
+            new = tuple(map(parameter, old))
+            return old if _are_same(new, old) else getattr(old, "_make", tuple)(new)
+        return program(old) if hasattr(old, "eqns") else old
+
+    def equation(old: Any) -> Iterator[Any]:
+        is_call = any(map(side_effects, jaxprs_in_params(old.params)))
+        if not (effects := side_effects(old)):
+            yield old
+        elif is_call or old.outvars:
+            silenced.update(() if is_call else [old.primitive])
+            params = {name: parameter(value) for name, value in old.params.items()}
+            yield old.replace(params=params, effects=old.effects - effects)
+
+    def program(old: Any) -> Any:
+        if not (effects := side_effects(old)):
+            return old
+        jaxpr, constants = opened(old)
+        eqns = [new for eqn in jaxpr.eqns for new in equation(eqn)]
+        body = jaxpr.replace(eqns=eqns, effects=jaxpr.effects - effects)
+        return ClosedJaxpr(body, constants) if len(constants) or jaxpr is not old else body
+
+    return program(closed), silenced
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

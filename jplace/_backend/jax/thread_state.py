@@ -236,6 +236,17 @@ def staging() -> bool:
         return isinstance(jax.device_put(np.empty(0, np.bool_)), jax.core.Tracer)
 
 
+def current_trace() -> object:
+    """For `records_into`. None if it is unknown."""
+    return None if (traces := _TRACES.found) is None else traces[0](())
+
+
+def records_into(trace: object) -> bool:
+    """False inside a `jit`, a loop's body or the like, which has a program of its own."""
+    with unguarded():
+        return trace is None or getattr(jax.device_put(np.empty(0)), "_trace", trace) is trace
+
+
 def eagerly() -> contextlib.AbstractContextManager[Any]:
     """A context in which operations on concrete arrays run at once, even under jit."""
     if _TRACES.found is None:

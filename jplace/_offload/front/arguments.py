@@ -1,7 +1,7 @@
 """A call's arguments: the arrays and numbers that are traced, and a key for all that is static."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -72,15 +72,26 @@ class Arguments:
             callee.reorder(self._tree[0], order)
         return returned  # type: ignore[no-any-return]
 
-    def detach_modules(self) -> None:
-        """So that the call changes copies of the caller's NNX modules. Call it before `read`."""
-        if self.module_positions:
-            copies = nnx_modules.clone([self.leaves[n] for n in self.module_positions])
-            for position, copy in zip(self.module_positions, copies, strict=True):
-                self.leaves[position] = copy
+    def detach_outer_modules(self) -> list[int]:
+        """Puts copies in place of the NNX modules from outside the current transformation.
 
-    def read(self) -> None:
-        """Raises for a leaf that can be neither traced nor static."""
+        Returns their positions. Call it before `read`.
+        """
+        outer = [n for n in self.module_positions if not nnx_modules.can_change(self.leaves[n])]
+        if outer:
+            copies = nnx_modules.clone([self.leaves[n] for n in outer])
+            for position, copy in zip(outer, copies, strict=True):
+                self.leaves[position] = copy
+        return outer
+
+    def read(self, *, is_staged: bool = False) -> None:
+        """Raises for a leaf that can be neither traced nor static.
+
+        Args:
+          is_staged: whether the call is part of its caller's program. Its arrays' types then keep
+            what they say of a mesh.
+        """
+        self.is_staged = is_staged
         if self.module_positions:
             self.modules_static, self._state = nnx_modules.split(
                 [self.leaves[n] for n in self.module_positions]
@@ -110,10 +121,26 @@ class Arguments:
             raise UnsupportedError(
                 f"An element of an array of objects {reason}. Take that array out of the arguments."
             ) from None
+        self._on_mesh = tuple(_types_on_a_mesh(self.arrays)) if is_staged else ()
         self.key = (  # With `modules_static`, which may not be hashable.
-            (structure, self.state_structure),
+            (structure, self.state_structure, self._on_mesh),
             (tuple(self.positions), tuple(self.types), tuple(static), self._refs()),
         )
+
+    def abstract_values(self) -> list[Any]:
+        """The types to trace with."""
+        on_mesh = dict(self._on_mesh)
+        return [
+            on_mesh.get(n) or jax.ShapeDtypeStruct(shape, dtype, weak_type=weak)
+            for n, (shape, dtype, weak) in enumerate(self.types)
+        ]
+
+    def operands(self) -> list[Any]:
+        """The arrays as JAX takes them, with their weak types and with a Ref's value."""
+        return [
+            x[...] if isinstance(x, jax.Ref) else x.item() if t.weak and _is_numpy(x) else x
+            for x, t in zip(self.arrays, self.types, strict=True)
+        ]
 
     def _static(self, position: int, leaf: Any) -> Hashable:
         if type(leaf) is _Named:
@@ -139,7 +166,7 @@ class Arguments:
     def _refs(self) -> tuple[int, ...]:
         first: dict[int, int] = {}
         for position, array in zip(self.positions, self.arrays, strict=True):
-            if type(array) is jax.Ref and first.setdefault(id(array), position) != position:
+            if isinstance(array, jax.Ref) and first.setdefault(id(array), position) != position:
                 raise TransferError(
                     f"{self.name_of(first[id(array)])} and {self.name_of(position)} are the same "
                     "Ref, so one update would be lost. Pass it once."
@@ -201,6 +228,18 @@ class Arguments:
         wanted = self._options.donated.keys(len(self._tree[1]))
         paths = (self.paths[position] for position in self.positions)
         return [bool(path[0].idx) and _key_of(path[1]) in wanted for path in paths]
+
+
+def _is_numpy(array: Any) -> bool:
+    return isinstance(array, np.ndarray) and not array.ndim
+
+
+def _types_on_a_mesh(arrays: list[Any]) -> Iterator[tuple[int, Any]]:
+    for n, array in enumerate(arrays):
+        if isinstance(array, jax.Array | jax.Ref):
+            aval = getattr(aval := jax.typeof(array), "inner_aval", aval)
+            if not aval.sharding.mesh.empty:
+                yield n, aval
 
 
 def _key_of(entry: Any) -> int | str:

@@ -37,6 +37,19 @@ def split(modules: Any, *, is_tracked: bool = True) -> tuple[Any, Any]:
         return _within(context, lambda inside: inside.split(modules))  # type: ignore[no-any-return]
 
 
+def can_change(module: Any) -> bool:
+    """NNX lets a transformation change only the variables that were made under it."""
+    nnx = _nnx()
+    with module_lock:
+        variables = [x for _, x in nnx.iter_graph(module) if isinstance(x, nnx.Variable)]
+        try:
+            for variable in variables:
+                variable.set_raw_value(variable.get_raw_value())
+        except importlib.import_module("flax.errors").TraceContextError:
+            return False
+    return True
+
+
 def clone(modules: Any) -> Any:
     return merge(*split(modules, is_tracked=False), is_inside=True, is_tracked=False)
 

@@ -8,8 +8,10 @@ from jplace._backend.jax import jaxprs
 from jplace._backend.jax.frames import Stack
 from jplace._base.errors import UnsupportedError
 from jplace._memory import origins
+from jplace._offload.front.arguments import Arguments
 
 _ONE_DEVICE = "but offload computes on one device"
+_HOST = jax.memory.Space.Host
 
 
 def stacks_of(eqn: Any, around: tuple[Stack, ...]) -> tuple[Stack, ...]:
@@ -19,10 +21,27 @@ def stacks_of(eqn: Any, around: tuple[Stack, ...]) -> tuple[Stack, ...]:
 
 def refuse_transformation(name: str) -> NoReturn:
     raise UnsupportedError(
-        f"offload({name}) was called under jit, grad, vmap or another transformation, but it plans "
-        "copies and so needs real arrays. Move the transformation inside, as in "
-        f"offload(jax.grad({name})), and leave out jit: offload compiles by itself."
+        f"The plan of offload({name}) was asked for under jit or another transformation, where the "
+        "call is part of its caller's program. Ask outside, as in "
+        f"offload(jax.grad({name})).plan(...), or use jplace.estimate_memory on the caller."
     )
+
+
+def check_staged(call: Arguments, name: str) -> None:
+    """For the arguments of a call under a transformation."""
+    for position, array in zip(call.positions, call.arrays, strict=True):
+        if isinstance(array, jax.ShapeDtypeStruct):
+            problem = "is a ShapeDtypeStruct, which has no data. Pass it to the transformation."
+        elif any(map(jax.export.is_symbolic_dim, array.shape)):
+            problem = f"has the symbolic shape {array.shape}, but blocks need sizes. Fix them."
+        elif isinstance(array, jax.Array) and jax.typeof(array).memory_space == _HOST:
+            problem = (
+                "is in host memory, from which only a call outside any transformation can stream. "
+                f"Put it on the device, or move the transformation inside: offload(jax.grad({name}))."
+            )
+        else:
+            continue
+        raise UnsupportedError(f"In offload({name}), {call.name_of(position)} {problem}")
 
 
 def check(
@@ -31,6 +50,8 @@ def check(
     platform: str | None = None,
     around: tuple[Stack, ...] = (),
     seen: set[int] | None = None,
+    *,
+    is_staged: bool = False,
 ) -> None:
     """Of `lax.platform_dependent`'s branches it checks only the platform's, once that is known."""
     seen = set() if seen is None else seen
@@ -44,16 +65,18 @@ def check(
             "argument."
         )
     for eqn in jaxpr.eqns:
-        if (problem := _problem(eqn)) is not None:
+        if (problem := _problem(eqn, is_staged)) is not None:
             where = origins.label(*stacks_of(eqn, around)) or name
             raise UnsupportedError(f"{where} uses {eqn.primitive.name}, {problem}")
         for each in jaxprs.inner(eqn.params, platform):
-            check(each, name, platform, stacks_of(eqn, around), seen)
+            check(each, name, platform, stacks_of(eqn, around), seen, is_staged=is_staged)
 
 
-def _problem(eqn: Any) -> str | None:
+def _problem(eqn: Any, is_staged: bool) -> str | None:
     params = eqn.params
     if eqn.primitive.name in ("shard_map", "xla_pmap"):
+        if is_staged:
+            return "which offload cannot cut into blocks. Offload the function that it maps."
         return (
             f"{_ONE_DEVICE}. Call the mapped function itself, or jax.vmap of it. To use several "
             "devices, shard the weights with jplace.put and use jax.jit."
@@ -61,7 +84,8 @@ def _problem(eqn: Any) -> str | None:
     shardings = [params.get("sharding")]
     for each in ("devices", "in_shardings", "out_shardings"):
         shardings += params[each] if isinstance(params.get(each), tuple) else ()
-    if any(isinstance(each, jax.sharding.Sharding) and each.num_devices > 1 for each in shardings):
+    is_spread = any(isinstance(x, jax.sharding.Sharding) and x.num_devices > 1 for x in shardings)
+    if is_spread and not is_staged:
         return f"with a sharding of several devices, {_ONE_DEVICE}. Leave that sharding out."
     if eqn.primitive.name == "scan":
         sliced = eqn.invars[sum(jaxprs.scan_counts(params)) :]

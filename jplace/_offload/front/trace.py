@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jplace._backend.jax import jaxprs
+from jplace._backend.jax import jaxprs, thread_state
 from jplace._base.errors import UnsupportedError, annotate
 from jplace._base.trees.flatten import flatten, key_paths
 from jplace._base.trees.kinds import Kind, is_nnx, kind_of, nnx_is_in_use
@@ -57,6 +57,7 @@ class Trace:
     updates_structure: Any = None
     modules_static: Any = None  # None if no module is changed or returned.
     keeps_structure: bool = True  # Whether no module is returned, or changed but for its arrays.
+    keeps_given: bool = True  # Whether those that were passed keep their attributes and types.
 
     def result(self, call: Arguments, outputs: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
         """Updates the caller's modules. Returns the result, and each Ref's value by position."""
@@ -74,10 +75,27 @@ class Trace:
             leaves = [returned[x.number] if type(x) is _Module else x for x in leaves]
         return self.result_structure.unflatten(leaves), refs
 
+    def changed_module(self, call: Arguments, positions: Sequence[int]) -> int | None:
+        """The first of the call's modules at those positions that the function may change."""
+        if self.modules_static is None:
+            return None
+        olds = (output.replaces for output in self.outputs if output.replaces is not None)
+        paths = [call.paths[call.positions[n]] for n in olds]
+        for position in positions:
+            own = call.paths[position]
+            if not self.keeps_given or any(path[: len(own)] == own for path in paths):
+                return position
+        return None
+
 
 def is_tracing() -> bool:
-    """Whether this thread is inside a function that `offload` is tracing."""
-    return getattr(_thread, "depth", 0) > 0
+    """Whether this thread is inside a function that `offload` is tracing.
+
+    False in an inner `jit` or loop. JAX keeps their traces, and may use them again with no plan
+    around them, so a call there is staged. The outer plan sees through that.
+    """
+    traces = getattr(_thread, "traces", ())
+    return bool(traces) and thread_state.records_into(traces[-1])
 
 
 def inline(call: Arguments) -> Any:
@@ -95,17 +113,16 @@ def inline(call: Arguments) -> Any:
 
 def trace(name: str, call: Arguments) -> Trace:
     """Runs the user's function, once."""
-    found, depth = Trace(), getattr(_thread, "depth", 0)
+    found, outer = Trace(), getattr(_thread, "traces", ())
     try:
-        _thread.depth = depth + 1
         paths = _record(found, name, call)
     except Exception as error:
         _explain(error, call)
         raise
     finally:
-        _thread.depth = depth
+        _thread.traces = outer
     found.jaxpr, found.constants = constants.fix(found.jaxpr)
-    supported.check(found.jaxpr, name)
+    supported.check(found.jaxpr, name, is_staged=call.is_staged)
     _find_outputs(found, call, paths)
     return found
 
@@ -131,6 +148,7 @@ def _record(found: Trace, name: str, call: Arguments) -> list[Path]:
     paths: list[Path] = []
 
     def flat(*tracers: Any) -> list[Any]:
+        _thread.traces = (*getattr(_thread, "traces", ()), thread_state.current_trace())
         leaves, refs = list(call.leaves), {}
         for position, tracer in zip(call.positions, tracers, strict=True):
             if isinstance(leaves[position], jax.Ref):
@@ -146,11 +164,11 @@ def _record(found: Trace, name: str, call: Arguments) -> list[Path]:
         returned = _without_modules(leaves, result_paths)
         state = None
         if given or returned:
-            is_changed = returned or _static_part(given) != before
+            found.keeps_given = _static_part(given) == before
             found.modules_static, state = nnx_modules.split(
                 (given, returned), is_tracked=bool(given)
             )
-            found.keeps_structure = not is_changed
+            found.keeps_structure = found.keeps_given and not returned
         pairs, found.updates_structure = jax.tree.flatten_with_path(
             (state, {position: jax.freeze(ref) for position, ref in refs.items()})
         )
@@ -164,9 +182,7 @@ def _record(found: Trace, name: str, call: Arguments) -> list[Path]:
     if inspect.isfunction(call.function):  # JAX would print a partial, with all its arrays.
         flat.__wrapped__ = call.function  # type: ignore[attr-defined]
     flat.__signature__ = _signature(call)  # type: ignore[attr-defined]
-    found.jaxpr = jax.make_jaxpr(flat)(
-        *(jax.ShapeDtypeStruct(*t[:2], weak_type=t.weak) for t in call.types)
-    )
+    found.jaxpr = jax.make_jaxpr(flat)(*call.abstract_values())
     return paths
 
 
@@ -248,7 +264,7 @@ def _find_outputs(found: Trace, call: Arguments, paths: list[Path]) -> None:
             continue
         type_ = ArrayType(avals[variable].shape, avals[variable].dtype, avals[variable].weak_type)
         if replaces is not None and call.types[replaces][:2] != type_[:2]:
-            replaces = None
+            replaces, found.keeps_given = None, False
         found.leaves[n] = _FromOutput(len(found.outputs))
         found.outputs.append(Output(type_, variable, replaces))
         own_paths.append(path)

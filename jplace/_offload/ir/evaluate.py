@@ -90,14 +90,21 @@ def _key_of(body: Graph) -> Hashable:
     return *key, *map(operand, body.result_values())
 
 
-def run_loop(loop: Loop, apply: Apply, *arrays: Any) -> list[Any]:
-    """Within one program. Only a scan has slices and stacks there: single rows, on axis 0."""
+def run_loop(
+    loop: Loop, apply: Apply, *arrays: Any, cast: Callable[[Any], Any] = lambda x: x
+) -> list[Any]:
+    """Within one program. Only a scan has slices and stacks there: single rows, on axis 0.
+
+    Args:
+      cast: gives a body's result the type that JAX expects of it.
+    """
 
     def trip(body: Graph, number: Any, carried: Sequence[Any], rows: Sequence[Any] = ()) -> Any:
         given = dict(zip(loop.carries.values(), carried, strict=True))
         given.update((n, lax.expand_dims(x, [0])) for n, x in zip(loop.slices, rows, strict=True))
         operands = [*(given.get(n, array) for n, array in enumerate(arrays)), number]
-        return evaluate(body.nodes, body.inputs, body.result_values(), operands, apply)
+        results = evaluate(body.nodes, body.inputs, body.result_values(), operands, apply)
+        return list(map(cast, results))
 
     def step(state: Any, rows: Sequence[Any] = ()) -> Any:
         number, carried = state

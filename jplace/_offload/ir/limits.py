@@ -12,6 +12,9 @@ from jplace._offload.timing.hardware import Hardware
 # What one launch works on, in tiles. The rest is for the next launch, copies and residents.
 TILES_IN_A_LAUNCH = 2.5
 KEPT = 0.6  # The most of the room that a loop holds. The rest is for its trips.
+# With no host, what does not fit ends in a refusal. It costs so many trips there, and not
+# infinitely many, so that the refusal is of the plan that comes nearest.
+NO_HOST = 1024
 
 
 class Limits(NamedTuple):
@@ -22,13 +25,14 @@ class Limits(NamedTuple):
     kept: float  # For what stays on the device during a loop, and for results that stay there.
     hardware: Hardware
     allocator: Allocator = EXACT
-    platform: str = "cpu"
+    platform: str | None = "cpu"  # None if the program is lowered for several.
     tiles_placed: bool = False  # Whether arrays that are on the place already are cut too.
     compiles_loops: bool = True  # Otherwise the host launches each trip, step by step.
     recomputes: bool = False  # Whether values with far users are computed again there.
     # For the loops of a source line, if XLA found one too large: the share of a block to take.
     shares: Mapping[str | None, float] = {}
     depth: int = 0  # Of loops around the graph.
+    has_host: bool = True  # False inside a caller's program, where all stays on the device.
 
     @property
     def is_whole(self) -> bool:
@@ -50,6 +54,10 @@ class Limits(NamedTuple):
     def can_hold(self, value: Value) -> bool:
         """Whether it may be on the device whole, with room left for what uses it."""
         return value.nbytes <= self.tile or self.bytes_to_hold(value) <= self.most_to_hold
+
+    def cost_of_spilling(self, value: Value) -> float:
+        """As a multiple of a trip to the host."""
+        return 1 if self.has_host or self.can_hold(value) else NO_HOST
 
     @property
     def most_to_hold(self) -> float:

@@ -4,7 +4,7 @@ from jplace._offload.ir.graph import Graph
 from jplace._offload.ir.limits import Limits
 from jplace._offload.passes import results
 from jplace._offload.passes.fusion.sweep import fuse
-from jplace._offload.passes.in_place import update_in_place
+from jplace._offload.passes.in_place import update_in_place, with_results_outside
 from jplace._offload.passes.recompute.activations import recompute_activations
 from jplace._offload.passes.recompute.constants import move_into_loops
 from jplace._offload.passes.recompute.residuals import recompute_residuals
@@ -21,5 +21,7 @@ def bound(graph: Graph, limits: Limits) -> Graph:
     graph = steady_ties(graph, limits)
     if limits.recomputes:
         graph = recompute_activations(graph, limits)
+    if not (limits.has_host or limits.depth):
+        graph = with_results_outside(graph)
     graph = results.keep_replacements(update_in_place(graph, limits), limits)
     return results.with_own_buffers(fuse(graph, limits, bound), is_body=limits.depth > 0)

@@ -60,6 +60,24 @@ def update_in_place(graph: Graph, limits: Limits) -> Graph:
     return _with(graph, overwrites, overwrites)
 
 
+def with_results_outside(graph: Graph) -> Graph:
+    """For a call inside its caller's program, whose results are outside the budget.
+
+    So are the values that XLA turns into those where they lie, such as a scatter's zeros.
+    """
+    outside = set(graph.result_values())
+    uses = collections.Counter([*outside, *(x for node in graph.nodes for x in node.inputs)])
+    for node in reversed(graph.nodes):
+        if (loop := node.op.loop) is not None:
+            pairs = [(node.outputs[n], node.inputs[old]) for n, old in loop.carries.items()]
+        elif has(node, Trait.UPDATES | Trait.ALIASES):
+            pairs = list(zip(node.outputs, node.inputs, strict=False))
+        else:
+            continue
+        outside.update(old for new, old in pairs if new in outside and uses[old] == 1)
+    return graph.renamed({x: x.like(Home.DEVICE) for x in outside if x.home is Home.TEMPORARY})
+
+
 def _is_placed(donor: Value | None) -> bool:
     return donor is not None and donor.home is Home.DEVICE
 

@@ -47,19 +47,26 @@ def lower(closed: Any, inputs: Sequence[Value], platform: str, home_of: HomeOf) 
 class Lowering(Builder):
     """A builder that also takes jaxprs, and functions that are written in JAX."""
 
+    identities = IDENTITIES
+
     def __init__(
-        self, platform: str, home_of: HomeOf = lambda _: Home.HOST, tile: float = 0
+        self, platform: str | None, home_of: HomeOf = lambda _: Home.HOST, tile: float = 0
     ) -> None:
         super().__init__(tile)
         self._platform, self._home_of = platform, home_of
         self._constants: dict[int, Value] = {}
         self._remats = itertools.count(1)
-        self._op_of = functools.cache(_op_of)  # A jitted function's equations come again.
+        self._op_of = functools.cache(self.op_of)  # A jitted function's equations come again.
         self._is_users = True
 
     def sibling(self) -> "Lowering":
         """For another graph."""
         return Lowering(self._platform)
+
+    @staticmethod
+    def op_of(eqn: Any) -> Op:
+        has_effects = bool(eqn.effects) and eqn.primitive.name not in ("get", "swap", "addupdate")
+        return ops.primitive_op(eqn.primitive, eqn.params, eqn.ctx, has_effects)
 
     def call(self, function: Callable[..., Sequence[Any]], *operands: Value) -> list[Value]:
         """The new nodes have the current stack, since no line of the user's is in `function`."""
@@ -95,7 +102,7 @@ class Lowering(Builder):
 
     def _equation(self, eqn: Any, operands: list[Any]) -> Sequence[_Operand]:
         name = eqn.primitive.name
-        if name in IDENTITIES:
+        if name in self.identities:
             return operands
         if (branch := jaxprs.platform_branch(eqn.params, self._platform)) is not None:
             return self.jaxpr(branch, operands[1:])
@@ -314,8 +321,3 @@ def _free_values(graph: Graph) -> list[Value]:
 
 def _types(eqn: Any) -> list[Value]:
     return [Value(var.aval.shape, var.aval.dtype) for var in eqn.outvars]
-
-
-def _op_of(eqn: Any) -> Op:
-    has_effects = bool(eqn.effects) and eqn.primitive.name not in ("get", "swap", "addupdate")
-    return ops.primitive_op(eqn.primitive, eqn.params, eqn.ctx, has_effects)

@@ -48,6 +48,9 @@ def choose_block(region: Region) -> Blocking | None:
     pieces, held = layout.large or layout.streamed, layout.held
     if not (pieces and held.issuperset(layout.state) and layout.can_overwrite()):
         return None
+    limits = layout.limits
+    if not limits.has_host and sum(map(limits.bytes_to_hold, layout.state)) > limits.kept:
+        return None
     fitting, streaming = most_that_fits(layout), _most_to_stream(layout)
     # With a loop inside the body, the slices can be as large as the bus would have them.
     small = _rounded(layout, fitting)

@@ -1,6 +1,7 @@
 """Which rows of each value a trip of a region's loop needs, and what stays on the device."""
 
 import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -10,6 +11,7 @@ import numpy as np
 
 from jplace._offload.ir.graph import Home, Value
 from jplace._offload.passes.fusion.hold import Operands, choose_held
+from jplace._offload.passes.fusion.pending import Pending
 from jplace._offload.passes.fusion.region import Cut, Region
 from jplace._offload.rules.index import Span
 from jplace._offload.rules.table import Trait, has
@@ -101,6 +103,13 @@ def _merged(requests: Iterable[Window]) -> list[Window]:
     return found
 
 
+def held_of(operands: Operands, pending: Pending, most: float | None = None) -> set[Value]:
+    """With no host a loop holds everything, whether that fits or not."""
+    if pending.limits.has_host:
+        return choose_held(operands, pending, most)
+    return set(itertools.chain(*operands))
+
+
 class Layout:
     """All of a loop that does not depend on its block.
 
@@ -128,7 +137,7 @@ class Layout:
             list(dict.fromkeys(each.value for each in windows if isinstance(each, Port))),
             [value for value, cut in region.outputs.items() if cut.span_of(value)],
         )
-        self.held = choose_held(self.operands, region.pending)
+        self.held = held_of(self.operands, region.pending)
         self.streamed = [
             piece
             for piece in self.pieces

@@ -235,7 +235,8 @@ class Region:
             return None
         if pending.roles[maker] is not Role.DEFERRED or not pending.is_computable(value):
             return None
-        if pending.of_recomputing(value) > 1.1 * value.nbytes or not pending.is_tileable(value):
+        most = 1.1 * value.nbytes * self._limits.cost_of_spilling(value)
+        if pending.of_recomputing(value) > most or not pending.is_tileable(value):
             return None
         return Cut(maker, None, Fraction(0))
 

@@ -5,11 +5,12 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from jplace._offload.ir.graph import Graph, Home, Node, Runs, Value
+from jplace._offload.ir.graph import Graph, Home, Node, Runs, Value, device_bytes_of
 from jplace._offload.ir.limits import Limits, TooSmallError
 from jplace._offload.passes.fusion import costs
 from jplace._offload.passes.fusion.block import Blocking, choose_block
-from jplace._offload.passes.fusion.hold import Bound, Holder, Operands, choose_held
+from jplace._offload.passes.fusion.hold import Bound, Holder, Operands
+from jplace._offload.passes.fusion.layout import held_of
 from jplace._offload.passes.fusion.pending import Pending, Role, needs_loop
 from jplace._offload.passes.fusion.region import Region
 from jplace._offload.passes.fusion.wrap import wrap
@@ -66,6 +67,8 @@ class _Sweep:
             needs, held = blocking.layout.region.needs(), blocking.layout.held
             pending.on_device.update(x for x in needs if x in held and limits.can_hold(x))
             return needs or self._add_region(blocking)
+        if not limits.has_host and node.op.loop is None:  # Before its operands take the blame.
+            self._require_room(node)
         if missing:
             return missing
         if node.op.loop is not None:
@@ -84,7 +87,7 @@ class _Sweep:
 
     def _add_on_host(self, node: Node) -> bool:
         """Says whether the host can do the node's work."""
-        if (on_host := rule_of(node).on_host) is None:
+        if (on_host := rule_of(node).on_host) is None or not self._limits.has_host:
             return False
         self._begin(node, node.inputs)
         if (made := on_host(self.to, node.on(map(self.pending.actual, node.inputs)))) is not None:
@@ -146,7 +149,7 @@ class _Sweep:
         own = node.on(map(self.pending.actual, node.inputs))
         assert index is not None
         operands = Operands.of(own)
-        held = choose_held(operands, self.pending)
+        held = held_of(operands, self.pending)
         is_held = held.issuperset(itertools.chain(*operands))
         if (index.direction and not is_held) or not held.issuperset(operands.carried):
             return True
@@ -188,11 +191,14 @@ class _Sweep:
         self.to.append(node.on(map(self.pending.actual, node.inputs)))
         self.pending.finish([node], {value: value for value in node.outputs})
 
-    def _add_whole(self, node: Node) -> list[Value]:
+    def _require_room(self, node: Node) -> None:
         values = [x for x in {*node.inputs, *node.outputs} if x not in self._graph.overwrites]
         needed = self._limits.allocator.total([value.device_bytes for value in values])
         if needed > self._limits.room and node.op.runs is Runs.ON_DEVICE:
             raise TooSmallError(node, needed)
+
+    def _add_whole(self, node: Node) -> list[Value]:
+        self._require_room(node)
         self._begin(node, node.inputs)
         self._append(node)
         return []
@@ -202,8 +208,8 @@ class _Sweep:
         own = node.on(map(self.pending.actual, node.inputs))
         # A branch that is not taken should send none of its weights.
         most = min(2 * self._limits.tile, self._limits.kept) if node.loop.picks else None
-        held = choose_held(Operands.of(own), self.pending, most)
-        outputs = self._add_loop(own, held, node.inputs, None)
+        held = held_of(Operands.of(own), self.pending, most)
+        outputs = self._add_loop(own, held, node.inputs, None, node)
         self.pending.finish([node], dict(zip(node.outputs, outputs, strict=True)))
         return []
 
@@ -212,19 +218,24 @@ class _Sweep:
         given = region.operands()
         self._begin(region.seed.node, given)
         node, positions = wrap(self.to, blocking)
-        outputs = self._add_loop(node, blocking.layout.held, given, blocking.tile)
+        outputs = self._add_loop(node, blocking.layout.held, given, blocking.tile, region.seed.node)
         made = {x: self.to.converted(outputs[n], x.dtype) for x, n in positions.items()}
         self.pending.finish((cut.node for cut in region.cuts), made)
         assert region.seed.node in self.pending.done
         return []
 
     def _add_loop(
-        self, node: Node, held: set[Value], given: Sequence[Value], tile: float | None
+        self, node: Node, held: set[Value], given: Sequence[Value], tile: float | None, seed: Node
     ) -> Sequence[Value]:
+        limits, homes = self._limits, [value.home for value in node.outputs]
+        if not limits.has_host and (needed := device_bytes_of(held)) >= limits.room:
+            raise TooSmallError(seed, needed)
         shared = {self.pending.actual(value) for value in given if value in self._shared}
         once = (value for value, count in collections.Counter(node.inputs).items() if count == 1)
         exclusive = {x for x in once if x.home is Home.TEMPORARY and x not in shared}
-        node = Holder(self.to, node, held, exclusive, self._limits, tile, self._bound).add()
+        node = Holder(self.to, node, held, exclusive, limits, tile, self._bound).add()
+        if not (limits.has_host or limits.depth):  # Results stay outside the budget.
+            node = node.on(node.inputs, map(Value.like, node.outputs, homes))
         if node.loop.trips == 1 and not node.loop.picks:
             return unrolled(self.to, node)
         return self.to.append(node)

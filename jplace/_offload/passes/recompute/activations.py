@@ -139,7 +139,7 @@ class _Phase:
         weights = {x for node in early for x in node.inputs if x.is_on_host}
         spare = limits.room - limits.kept - sum(x.nbytes for x in weights)
         spare -= sum(self._crossing[stop] for _, stop in bounds)
-        chosen = [each.repeated for each in choose_all(stretches, spare, limits.hardware)]
+        chosen = [each.repeated for each in choose_all(stretches, spare, limits)]
         derived = [node for node in early if node.outputs and node.outputs[0] in uses.derived]
         return [*chosen, derived] if any(chosen) else []
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from jplace._base.lifetime.threads import import_off_main_thread
 from jplace._offload.ir.graph import Node, Value
+from jplace._offload.ir.limits import NO_HOST, Limits
 from jplace._offload.passes.recompute.ties import Tie
 from jplace._offload.rules.table import is_repeatable
 from jplace._offload.timing.hardware import Hardware
@@ -110,22 +111,24 @@ def _source_side(edges: Iterable[tuple[object, object, float]], scale: float) ->
     return {vertex for vertex, number in numbers.items() if number in reached}
 
 
-def round_trip_seconds(hardware: Hardware) -> float:
+def round_trip_seconds(limits: Limits) -> float:
     """Of one byte."""
-    return 1 / hardware.to_host_bytes_per_second + 1 / hardware.to_device_bytes_per_second
+    hardware = limits.hardware
+    seconds = 1 / hardware.to_host_bytes_per_second + 1 / hardware.to_device_bytes_per_second
+    return seconds if limits.has_host else NO_HOST * seconds
 
 
-def choose_all(stretches: Sequence[Stretch], spare: float, hardware: Hardware) -> list[Choice]:
+def choose_all(stretches: Sequence[Stretch], spare: float, limits: Limits) -> list[Choice]:
     """A byte is worth a trip to the host, or less if all that is kept then fits the `spare` room.
 
     So the room goes to what is dearest to make.
     """
 
     def choices(share: float) -> tuple[list[Choice], bool]:
-        found = [each.choose(share * round_trip_seconds(hardware)) for each in stretches]
+        found = [each.choose(share * round_trip_seconds(limits)) for each in stretches]
         return found, sum(each.nbytes for each in found) <= spare
 
-    low, high = _CHEAPEST_PRICE, 1.0
+    low, high = _CHEAPEST_PRICE / (1 if limits.has_host else NO_HOST), 1.0
     best, fits = choices(high)
     for _ in range(_BISECTIONS * fits):
         found, fits = choices(middle := math.sqrt(low * high))

@@ -65,7 +65,8 @@ def _cheap_makers(value: Value, makers: Mapping[Value, Node], limits: Limits) ->
         return set()
     share = costs.of_recomputing(value, makers, of_leaf, limits) / value.nbytes
     is_of_weights = all(x.is_on_host or x.nbytes <= _NEGLIGIBLE * value.nbytes for x in leaves)
-    return nodes if share <= (1.1 if is_of_weights else _WORTHWHILE) else set()
+    most = (1.1 if is_of_weights else _WORTHWHILE) * limits.cost_of_spilling(value)
+    return nodes if share <= most else set()
 
 
 def _with(node: Node, moved: list[Node]) -> Node:

@@ -107,5 +107,5 @@ class Pair:
         seconds += sum(self._to_send(limits, ()).values()) / hardware.to_device_bytes_per_second
         state_bytes = sum(value.nbytes for value in self.state)
         sizes = state_bytes, choice.nbytes, self.operand_bytes(limits)
-        costs = levels.Costs(*sizes, seconds, round_trip_seconds(hardware))
+        costs = levels.Costs(*sizes, seconds, round_trip_seconds(limits))
         return levels.cheapest(self.trips, costs, room, limits)

@@ -28,7 +28,7 @@ def recompute_residuals(graph: Graph, limits: Limits) -> Graph:
     to, scans = Lowering(limits.platform, tile=limits.tile), dict[Node, NestedScans]()
     for pair in pairs:
         own = room * sum(value.nbytes for value in pair.stacks) / total
-        (choice,) = choose_all([pair.stretch(limits)], own / 2 / pair.trips, limits.hardware)
+        (choice,) = choose_all([pair.stretch(limits)], own / 2 / pair.trips, limits)
         runs = pair.runs(choice, _NESTED_GAIN * own, limits)
         if choice.repeated or runs != [(pair.trips,)]:
             scans[pair.forward] = scans[pair.backward] = NestedScans(to, pair, choice, runs)

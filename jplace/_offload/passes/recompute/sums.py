@@ -84,7 +84,7 @@ def _shrinking(graph: Graph, position: int, total: Value, limits: Limits) -> _Sh
             found.factors.insert(0, node)
             needed.update(node.inputs)
     seconds = sum(added_seconds(node, limits.hardware) for node in found.nodes)
-    is_faster = seconds < total.nbytes * round_trip_seconds(limits.hardware)
+    is_faster = seconds < total.nbytes * round_trip_seconds(limits)
     is_smaller = 0 < 2 * sum(value.nbytes for value in found.ends) < total.nbytes
     return found if is_faster and is_smaller and large.isdisjoint(graph.result_values()) else None
 
