@@ -50,10 +50,7 @@ def test_info_lists_the_fast_paths_that_are_off_and_the_docs_list_them_all():
             "del jax.extend.core.find_top_trace, jax.extend.backend.register_backend_cache",
             ["trace check"],
         ),
-        (
-            "del jax.interpreters.ad.primitive_jvps",
-            ["eval_shape of offload", "limits under vmap and grad"],
-        ),
+        ("del jax.interpreters.ad.primitive_jvps", ["limits under vmap and grad"]),
         (
             """
             real = xla_client.batched_device_put
