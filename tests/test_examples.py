@@ -189,6 +189,14 @@ def test_train_offload_builds_no_state_on_the_gpu():
 
 
 @pytest.mark.slow
+def test_hawkes_numpyro():
+    library("numpyro")
+    text = example("hawkes_numpyro", "--events=500", "--samples=40", "--budget=128KiB").stdout
+    plain, offloaded = map(int, re.search(r"(\d+) KiB, or (\d+) KiB offloaded", text).groups())
+    assert offloaded <= 3 * 128 < plain and "The posterior covers" in text
+
+
+@pytest.mark.slow
 def test_train_sharded():
     """On virtual GPUs even where there are others: it needs four, and collectives."""
     library("grain"), library("optax")

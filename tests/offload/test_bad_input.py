@@ -77,17 +77,15 @@ def test_a_budget_above_the_room_raises_before_anything_runs(gpu):
         lambda f: jax.jit(f)(WEIGHTS, X),
         lambda f: jax.jit(lambda: f(WEIGHTS, X))(),
         lambda f: jax.grad(lambda w: f(w, X).sum())(WEIGHTS),
-        lambda f: jax.vmap(f, (None, 0))(WEIGHTS, X),
         lambda f: jax.jit(lambda x: (f(WEIGHTS, x), None)[1])(X),
         lambda f: jax.grad(jax.jit(lambda w: f(w, X).sum()))(WEIGHTS),
-        lambda f: jax.vmap(jax.jit(f), (None, 0))(WEIGHTS, X),
         lambda f: lax.map(lambda x: f(WEIGHTS, x), X),
         lambda f: jax.grad(lambda x: jplace.offload(lambda w: mlp(w, x))(WEIGHTS).sum())(X),
     ],
 )
-def test_a_transformation_outside_says_to_move_it_inside(outside):
-    offloaded = jplace.offload(mlp, budget=MIB)
-    with pytest.raises(TypeError, match=r"offload\(jax.grad\(") as caught:
+def test_a_transformation_outside_needs_a_budget(outside):
+    offloaded = jplace.offload(mlp)
+    with pytest.raises(TypeError, match=r"Give a budget.*offload\(jax.grad\(") as caught:
         outside(offloaded)
     assert isinstance(caught.value, jplace.JplaceError)
     assert_close(offloaded(WEIGHTS, X), mlp(WEIGHTS, X))

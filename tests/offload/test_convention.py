@@ -443,13 +443,13 @@ def test_after_clear_caches_it_is_traced_again():
     assert_close(offloaded(X), 2 * X)
 
 
-@needs_fast_paths
-def test_eval_shape_gives_jits_types_and_runs_nothing(transfers):
+@pytest.mark.parametrize("budget", [1, None])
+def test_eval_shape_gives_jits_types_and_runs_nothing(transfers, budget):
     def function(weights, x, rate, label="y"):
         return {label: mlp(weights, x) * rate, "rate": rate}
 
     counted, calls = counting(function)
-    offloaded = jplace.offload(counted, budget=1, donate_argnums=1)
+    offloaded = jplace.offload(counted, budget=budget, donate_argnums=1)
     transfers.before = lambda: pytest.fail("Something ran.")
     found = jax.eval_shape(offloaded, WEIGHTS, x := jnp.asarray(X), 0.5)
     assert found == jax.eval_shape(function, WEIGHTS, x, 0.5)
@@ -458,8 +458,8 @@ def test_eval_shape_gives_jits_types_and_runs_nothing(transfers):
     assert closing == found["y"] and not x.is_deleted() and len(calls) == 2
 
 
-@needs_fast_paths
-def test_eval_shape_leaves_modules_and_refs_as_they_are():
+@pytest.mark.parametrize("budget", [MIB, None])
+def test_eval_shape_leaves_modules_and_refs_as_they_are(budget):
     nnx = library("flax.nnx")
     with jplace.place_guard("cpu"):
         norm, ref = nnx.BatchNorm(64, rngs=nnx.Rngs(0)), jax.new_ref(jnp.zeros(()))
@@ -468,7 +468,7 @@ def test_eval_shape_leaves_modules_and_refs_as_they_are():
         ref[...] += 1
         return norm(x)
 
-    offloaded = jplace.offload(step, budget=MIB)
+    offloaded = jplace.offload(step, budget=budget)
     assert jax.eval_shape(functools.partial(offloaded, norm, ref), X).shape == X.shape
     assert not norm.mean[...].any() and ref[...] == 0
     offloaded(norm, ref, X)

@@ -150,6 +150,10 @@ def side_effects(closed: Any) -> set[Any]:
     return {effect for effect in outer_effects(closed) if not _is_of(effect, "NamedAxisEffect")}
 
 
+def makes_refs(closed: Any) -> bool:
+    return any(_is_of(effect, "InternalMutableArrayEffect") for effect in closed.effects)
+
+
 def axis_names(closed: Any) -> set[Hashable]:
     """Those that its collectives use."""
     return {effect.name for effect in closed.effects if _is_of(effect, "NamedAxisEffect")}

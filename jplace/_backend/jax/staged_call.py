@@ -80,7 +80,8 @@ def zeros(aval: Any) -> Any:
 def _or_none(tangent: Any) -> Any:
     from jax.interpreters import ad
 
-    return None if type(tangent) is ad.Zero or tangent.dtype == jax.dtypes.float0 else tangent
+    is_zero = type(tangent) is ad.Zero or jax.typeof(tangent).dtype == jax.dtypes.float0
+    return None if is_zero else tangent
 
 
 @functools.cache

@@ -43,8 +43,8 @@ class _Fixer:
 
     def fixed(self, constant: Any) -> Any:
         if isinstance(constant, np.ndarray):
-            if not constant.ndim:  # JAX's own subclass stays where it can, with its weak type.
-                return constant if is_immutable(constant) else np.array(constant)
+            if not constant.ndim:  # JAX's own subclass stays, with its weak type.
+                return constant if is_immutable(constant) else constant.copy()
             array = np.asarray(constant)
             is_fixed = not array.nbytes or is_immutable(array)
             constant = _shared_view(array if is_fixed else self._snapshot(array))

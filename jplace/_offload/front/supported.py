@@ -37,7 +37,8 @@ def check_staged(call: Arguments, name: str) -> None:
         elif isinstance(array, jax.Array) and jax.typeof(array).memory_space == _HOST:
             problem = (
                 "is in host memory, from which only a call outside any transformation can stream. "
-                f"Put it on the device, or move the transformation inside: offload(jax.grad({name}))."
+                "Put it on the device, or move the transformation inside, as in "
+                f"offload(jax.grad({name}))."
             )
         else:
             continue

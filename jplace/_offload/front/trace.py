@@ -94,7 +94,7 @@ def is_tracing() -> bool:
     False in an inner `jit` or loop. JAX keeps their traces, and may use them again with no plan
     around them, so a call there is staged. The outer plan sees through that.
     """
-    traces = getattr(_thread, "traces", ())
+    traces: Sequence[object] = getattr(_thread, "traces", ())
     return bool(traces) and thread_state.records_into(traces[-1])
 
 

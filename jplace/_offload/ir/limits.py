@@ -33,6 +33,7 @@ class Limits(NamedTuple):
     shares: Mapping[str | None, float] = {}
     depth: int = 0  # Of loops around the graph.
     has_host: bool = True  # False inside a caller's program, where all stays on the device.
+    stores_large: bool = True  # With no host, whether a large value may wait for a later loop.
 
     @property
     def is_whole(self) -> bool:
@@ -57,7 +58,8 @@ class Limits(NamedTuple):
 
     def cost_of_spilling(self, value: Value) -> float:
         """As a multiple of a trip to the host."""
-        return 1 if self.has_host or self.can_hold(value) else NO_HOST
+        has_room = self.can_hold(value) if self.stores_large else not self.is_large(value)
+        return 1 if self.has_host or has_room else NO_HOST
 
     @property
     def most_to_hold(self) -> float:

@@ -6,6 +6,7 @@ from jplace._offload.passes import results
 from jplace._offload.passes.fusion.sweep import fuse
 from jplace._offload.passes.in_place import update_in_place, with_results_outside
 from jplace._offload.passes.recompute.activations import recompute_activations
+from jplace._offload.passes.recompute.barriers import keep_repeats_apart
 from jplace._offload.passes.recompute.constants import move_into_loops
 from jplace._offload.passes.recompute.residuals import recompute_residuals
 from jplace._offload.passes.recompute.sums import shrink_sums
@@ -24,4 +25,5 @@ def bound(graph: Graph, limits: Limits) -> Graph:
     if not (limits.has_host or limits.depth):
         graph = with_results_outside(graph)
     graph = results.keep_replacements(update_in_place(graph, limits), limits)
-    return results.with_own_buffers(fuse(graph, limits, bound), is_body=limits.depth > 0)
+    graph = results.with_own_buffers(fuse(graph, limits, bound), is_body=limits.depth > 0)
+    return graph if limits.has_host else keep_repeats_apart(graph, limits)

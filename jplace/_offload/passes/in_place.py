@@ -14,7 +14,7 @@ from jplace._offload.ir.boxes import Box
 from jplace._offload.ir.builder import Builder
 from jplace._offload.ir.graph import Graph, Home, Node, Value
 from jplace._offload.ir.limits import Limits
-from jplace._offload.rules.table import Trait, has
+from jplace._offload.rules.table import Trait, has, indices_of
 
 
 def update_in_place(graph: Graph, limits: Limits) -> Graph:
@@ -67,6 +67,7 @@ def with_results_outside(graph: Graph) -> Graph:
     """
     outside = set(graph.result_values())
     uses = collections.Counter([*outside, *(x for node in graph.nodes for x in node.inputs)])
+    patterns = {x for node in graph.nodes if has(node, Trait.REPEATS) for x in node.outputs}
     for node in reversed(graph.nodes):
         if (loop := node.op.loop) is not None:
             pairs = [(node.outputs[n], node.inputs[old]) for n, old in loop.carries.items()]
@@ -74,7 +75,10 @@ def with_results_outside(graph: Graph) -> Graph:
             pairs = list(zip(node.outputs, node.inputs, strict=False))
         else:
             continue
-        outside.update(old for new, old in pairs if new in outside and uses[old] == 1)
+        olds = [old for new, old in pairs if new in outside and uses[old] == 1]
+        # A loop that is cut into tiles reads its first state beside the result, and not in it.
+        may_be_cut = loop and olds and not all(index.direction for index in indices_of(node))
+        outside.update(x for x in olds if x in patterns or not may_be_cut)
     return graph.renamed({x: x.like(Home.DEVICE) for x in outside if x.home is Home.TEMPORARY})
 
 

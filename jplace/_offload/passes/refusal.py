@@ -12,12 +12,7 @@ _MOST_TRIES = 40
 
 
 def explained(
-    failure: TooSmallError,
-    name: str,
-    budget: int,
-    plan_within: Callable[[int], object],
-    *,
-    has_host: bool = True,
+    failure: TooSmallError, name: str, budget: int, plan_within: Callable[[int], object]
 ) -> OutOfMemoryError:
     """`plan_within` raises `TooSmallError` for a budget that is too small."""
     enough, failure = _search(failure, budget, plan_within)
@@ -32,13 +27,9 @@ def explained(
             f"{', '.join(map(repr, node.outputs))}) cannot be cut into pieces that small"
         )
     way_out = f"A budget of {enough!r} would do. Or make" if enough else "Make"
-    no_host = (
-        " Under a transformation nothing can wait on the host: for that, move the transformation "
-        f"inside, as in offload(jax.grad({name}))."
-    )
     return OutOfMemoryError(
         f"{name} does not fit a budget of {format_bytes(budget)}: {cause}. {way_out} those "
-        f"arrays smaller.{'' if has_host else no_host}"
+        "arrays smaller."
     )
 
 

@@ -13,7 +13,7 @@ from jplace._offload.front import nnx_modules, supported
 from jplace._offload.front.arguments import Arguments
 from jplace._offload.front.trace import Trace
 from jplace._offload.staged.callee import Callee
-from jplace._offload.staged.loops import Request
+from jplace._offload.staged.expansion import Request
 from jplace._offload.timing.hardware import Hardware
 from jplace._place.place import Place
 

@@ -17,7 +17,7 @@ from jplace._backend.jax import jaxprs, staged_call, thread_state
 from jplace._base.errors import UnsupportedError
 from jplace._memory import origins
 from jplace._offload.staged import expansion
-from jplace._offload.staged.loops import Request
+from jplace._offload.staged.expansion import Request
 
 _T = TypeVar("_T")
 
@@ -37,15 +37,17 @@ class Callee:
     Attributes:
       request: or, as a text, why it cannot be compiled. It can still be traced and transformed,
         for `jax.eval_shape` and for an offloaded function around it, whose plan covers it.
-      is_repeat: whether it computes again what another call has, with that call's effects left out.
+      is_derivative: if so, it computes again what another call has, without that call's effects.
+      gradients: the programs of all the function's backward passes. A refusal allows for them.
     """
 
     name: str
     jaxpr: Any
     request: Request | str
     enables_x64: bool
-    is_repeat: bool = False
+    is_derivative: bool = False
     primal: _Primal | None = None
+    gradients: list[Any] = dataclasses.field(default_factory=list)
     _derived: dict[Hashable, Any] = dataclasses.field(default_factory=dict, init=False)
 
     def __repr__(self) -> str:
@@ -75,8 +77,10 @@ class Callee:
     def expand(self, platforms: Sequence[str], *tracers: Any) -> Sequence[Any]:
         if isinstance(self.request, str):
             raise UnsupportedError(self.request)
+        name = f"The derivative of {self.name}" if self.is_derivative else self.name
+        programs = [self.jaxpr, *(each for each in self.gradients if each is not self.jaxpr)]
         with self._options():
-            return expansion.expand(self.name, self.jaxpr, self.request, platforms, tracers)
+            return expansion.expand(name, programs, self.request, platforms, tracers)
 
     def giving(self, used: tuple[bool, ...]) -> "Callee | None":
         if not (any(used) or jaxprs.side_effects(self.jaxpr) or isinstance(self.request, str)):
@@ -102,8 +106,8 @@ class Callee:
         function = _function(self.jaxpr)
         batched = jax.vmap(function, tuple(axes), axis_name=name, axis_size=size)
         refusal = (
-            f"offload({self.name}) was called under vmap, or under jacfwd, jacrev or hessian, which "
-            f"would take its budget {size} times. Move that inside, as in "
+            f"offload({self.name}) was called under vmap, or under jacfwd, jacrev or hessian, "
+            f"which would take its budget {size} times. Move that inside, as in "
             f"offload(jax.vmap({self.name})), or loop with jax.lax.map."
         )
         with self._options():
@@ -140,9 +144,11 @@ class Callee:
             return [*found, *derivatives]
 
         jaxpr = _traced(both, [*self.jaxpr.in_avals, *_present(tangents)])
+        if jaxprs.makes_refs(jaxpr):  # JAX gives each Ref a tangent, whatever is written to it.
+            jaxpr, outputs = _without_zeros(jaxpr, count, outputs)
         is_result = [n < results for n in range(len(jaxpr.out_avals))]
         tangent = self._repeated(jaxpr, [not each for each in is_result])
-        if self.is_repeat and not jaxprs.side_effects(self.jaxpr):
+        if self.is_derivative and not jaxprs.side_effects(self.jaxpr):
             jaxpr = self._repeated(jaxpr, [True] * len(is_result))
         # The results are those of the custom rules, if they can be had without the tangents.
         forward = staged_call.pruned(
@@ -151,7 +157,7 @@ class Callee:
         primal = _Primal(self.jaxpr, inputs, tuple(outputs))
         return (
             self._like(forward) if len(forward.in_avals) == count else self,
-            self._like(tangent, is_repeat=True, primal=primal),
+            self._like(tangent, is_derivative=True, primal=primal),
         )
 
     def _transposed(self, operands: tuple[Any, ...], cotangents: tuple[Any, ...]) -> "Callee":
@@ -175,13 +181,15 @@ class Callee:
 
         first, pullback = jax.make_jaxpr(forward, return_shape=True)(*_present(operands))
         first = self._repeated(first, [True] * len(first.out_avals))
+        structure = jax.tree.structure(pullback)
 
         def both(*arrays: Any) -> Any:
             residuals = _function(first)(*arrays[: len(known)])
-            return jax.tree.structure(pullback).unflatten(residuals)(list(arrays[len(known) :]))
+            return jax.tree.unflatten(structure, residuals)(list(arrays[len(known) :]))
 
         whole = _traced(both, [*_present(operands), *_present(cotangents)])
-        return self._like(staged_call.pruned(whole, [True] * len(inputs), True), is_repeat=True)
+        self.gradients.append(whole := staged_call.pruned(whole, [True] * len(inputs), True))
+        return self._like(whole, is_derivative=True)
 
     def _repeated(self, jaxpr: Any, used: Sequence[bool]) -> Any:
         """Those results, without the effects, which have happened in the call itself."""
@@ -191,11 +199,21 @@ class Callee:
             if eqn.primitive in silenced:
                 where = origins.label(eqn.source_info.traceback) or self.name
                 raise UnsupportedError(
-                    f"The derivative of offload({self.name}) computes the function again, and needs "
-                    f"the result of {eqn.primitive.name} at {where}, which may run only once. Call "
-                    "that outside, and pass its result as an argument."
+                    f"The derivative of offload({self.name}) computes the function again, and "
+                    f"needs the result of {eqn.primitive.name} at {where}, which may run only "
+                    "once. Call that outside, and pass its result as an argument."
                 )
         return silent
+
+
+def _without_zeros(jvp: Any, count: int, outputs: list[int]) -> tuple[Any, list[int]]:
+    """Drops the tangents, which come last, that need only the first `count` operands."""
+    numbers = range(len(jvp.out_avals))
+    is_primal, first = [n < count for n in range(len(jvp.in_avals))], len(numbers) - len(outputs)
+    alone = (staged_call.pruned(jvp, [m == n for m in numbers], is_primal) for n in numbers[first:])
+    used = [len(each.in_avals) > count for each in alone]
+    pruned = staged_call.pruned(jvp, [*[True] * first, *used], True)
+    return pruned, list(itertools.compress(outputs, used))
 
 
 def _function(jaxpr: Any) -> Callable[..., list[Any]]:

@@ -13,12 +13,25 @@ import jax
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType
 
+from jplace._base.errors import OutOfMemoryError
 from jplace._offload.ir import ops
 from jplace._offload.ir.evaluate import evaluate, run_loop
-from jplace._offload.ir.graph import Home, Node, Op, Value
+from jplace._offload.ir.graph import Graph, Home, Node, Op, Value
+from jplace._offload.ir.limits import TooSmallError
+from jplace._offload.passes import refusal
 from jplace._offload.passes.lower import IDENTITIES, Lowering
 from jplace._offload.passes.trim import trim
-from jplace._offload.staged.loops import Request, with_loops
+from jplace._offload.staged.loops import with_loops
+from jplace._offload.timing.hardware import Hardware
+from jplace._place.place import Place
+
+
+class Request(NamedTuple):
+    """What the user gave to `offload`."""
+
+    budget: int
+    hardware: Hardware | None
+    place: Place | None
 
 
 def without_explicit_axes() -> contextlib.AbstractContextManager[Any]:
@@ -30,16 +43,40 @@ def without_explicit_axes() -> contextlib.AbstractContextManager[Any]:
 
 
 def expand(
-    name: str, jaxpr: Any, request: Request, platforms: Sequence[str], tracers: Sequence[Any]
+    name: str,
+    jaxprs: Sequence[Any],
+    request: Request,
+    platforms: Sequence[str],
+    tracers: Sequence[Any],
 ) -> list[Any]:
-    """Raises `OutOfMemoryError` if the budget is too small."""
+    """Computes the first of the programs.
+
+    Raises `OutOfMemoryError`, with a budget that would do for the others too.
+    """
     platform = platforms[0] if len(platforms) == 1 else None
-    to = _Untyped(platform, lambda _: Home.DEVICE)
-    inputs = [Value(x.shape, x.dtype, Home.DEVICE) for x in tracers]
-    graph = with_loops(name, trim(to.graph(inputs, to.jaxpr(jaxpr, inputs))), request, platform)
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    apply = functools.partial(_apply, functools.partial(_varying, axes))
+    hardware = request.hardware or Hardware.of(request.place)
+
+    def within(budget: int, count: int | None = None) -> list[Graph]:
+        return [
+            with_loops(_lowered(each, platform), budget, hardware, platform)
+            for each in jaxprs[:count]
+        ]
+
+    try:
+        (graph,) = within(request.budget, 1)
+    except TooSmallError as error:
+        raise OutOfMemoryError(
+            f"{refusal.explained(error, name, request.budget, within)} Under a transformation "
+            "nothing can wait on the host. For that, move the transformation inside offload."
+        ) from None
+    apply = functools.partial(_apply, jax.sharding.get_abstract_mesh().manual_axes)
     return evaluate(graph.nodes, graph.inputs, graph.result_values(), tracers, apply)
+
+
+def _lowered(jaxpr: Any, platform: str | None) -> Graph:
+    to = _Untyped(platform, lambda _: Home.DEVICE)
+    inputs = [Value(aval.shape, aval.dtype, Home.DEVICE) for aval in jaxpr.in_avals]
+    return trim(to.graph(inputs, to.jaxpr(jaxpr, inputs)))
 
 
 class _Untyped(Lowering):
@@ -68,10 +105,11 @@ class _OnMesh(NamedTuple):
             yield
 
 
-def _apply(cast: Any, node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+def _apply(axes: Sequence[Any], node: Node, operands: Sequence[Any]) -> Sequence[Any]:
+    cast = functools.partial(_varying, axes)
     operands = list(map(cast, operands))
     if node.op.loop is not None:
-        return run_loop(node.loop, functools.partial(_apply, cast), *operands, cast=cast)
+        return run_loop(node.loop, functools.partial(_apply, axes), *operands, cast=cast)
     return node.op.apply(*operands)
 
 

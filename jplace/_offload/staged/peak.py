@@ -1,4 +1,4 @@
-"""Estimates a program's temporaries. XLA cannot be asked: it compiles the caller's program later."""
+"""Estimates a program's temporaries. XLA cannot be asked: it compiles the caller only later."""
 
 from typing import NamedTuple
 

@@ -36,7 +36,9 @@ def plain(function):
 
 def temporaries(compiled):
     """Without the workspace of CUDA's libraries."""
-    return compiled.memory_analysis().temp_size_in_bytes - tuning.workspace_bytes(compiled.as_text())
+    return compiled.memory_analysis().temp_size_in_bytes - tuning.workspace_bytes(
+        compiled.as_text()
+    )
 
 
 def check(caller, *args, budget=BUDGET, tolerance=1e-4):

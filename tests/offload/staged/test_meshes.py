@@ -10,7 +10,16 @@ from jax import P, lax
 from jax.sharding import AxisType, Mesh
 
 from tests.backend.test_distributed import LOOPBACK, START, free_address
-from tests.offload.staged.support import X, Y, check, check_eagerly, loss, offloading, pairs, softmin
+from tests.offload.staged.support import (
+    X,
+    Y,
+    check,
+    check_eagerly,
+    loss,
+    offloading,
+    pairs,
+    softmin,
+)
 from tests.offload.support import assert_close
 from tests.processes import script
 from tests.support import slow_after
@@ -22,7 +31,9 @@ def mesh_of(kind):
 
 def sharded(kind):
     mesh = mesh_of(kind)
-    return jax.device_put((X, Y), (jax.NamedSharding(mesh, P("rows")), jax.NamedSharding(mesh, P())))
+    return jax.device_put(
+        (X, Y), (jax.NamedSharding(mesh, P("rows")), jax.NamedSharding(mesh, P()))
+    )
 
 
 def mapped(function, kind=AxisType.Auto, **options):

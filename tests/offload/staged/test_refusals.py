@@ -49,11 +49,14 @@ def test_a_budget_that_is_too_small_names_the_line_and_one_that_would_do():
 
 @pytest.mark.slow
 def test_the_budget_that_a_refusal_names_bounds_a_gradient():
-    with pytest.raises(jplace.OutOfMemoryError, match="does not fit a budget of 64 B") as caught:
-        jax.grad(offloading(64)(loss))(X, Y)
+    def caller(wrap, x, y):
+        return jax.value_and_grad(wrap(loss), (0, 1))(x, y)
+
+    with pytest.raises(jplace.OutOfMemoryError, match=r"^loss does not fit .* 64 B") as caught:
+        check(caller, X, Y, budget=64)
     budget = parse_size(suggested_budget(caught.value), "budget")
     assert budget < BUDGET
-    check(lambda wrap, x, y: wrap(loss)(x, y), X, Y, budget=budget)
+    check(caller, X, Y, budget=budget)
 
 
 def test_forward_mode_through_a_custom_vjp_raises_as_in_jax():

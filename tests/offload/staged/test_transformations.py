@@ -73,7 +73,9 @@ def in_a_custom_jvp(wrap, x, y):
 def with_aux(wrap, x, y):
     def function(x, y):
         nearest = pairs(x, y).argmin(1)
-        steps = lax.while_loop(lambda c: c < 9, lambda c: 2 * c, lax.stop_gradient(x[0, 0] ** 2 + 1))
+        steps = lax.while_loop(
+            lambda c: c < 9, lambda c: 2 * c, lax.stop_gradient(x[0, 0] ** 2 + 1)
+        )
         return loss(x, y), {"nearest": nearest, "steps": steps, "is_odd": nearest % 2 == 1}
 
     def caller(x):  # JAX could not differentiate this callback, if `steps` had a tangent.
@@ -185,11 +187,14 @@ def test_large_arguments_and_their_gradients_are_outside_the_budget():
 
 
 @pytest.mark.slow
-def test_a_deep_networks_activations_do_not_pile_up():
+@pytest.mark.parametrize(("depth", "budget"), [(24, 128 * KIB), (80, 640 * KIB)])
+def test_a_deep_networks_activations_do_not_pile_up(depth, budget):
+    """Each is smaller than the budget. The first case goes by rows, and the second by layers."""
+
     def caller(wrap, weights, x):
         return jax.grad(wrap(lambda weights: mlp(weights, x).var()))(weights)
 
-    check(caller, layers(24, 16), normal(400, 16) * 20, budget=256 * KIB)
+    check(caller, layers(depth, 16), normal(400, 16) * 20, budget=budget)
 
 
 @pytest.mark.slow

@@ -34,7 +34,9 @@ def test_weak_types_and_static_arguments():
 
     def types(wrapped):
         x = jnp.ones((4, 3), jnp.bfloat16)
-        return jax.make_jaxpr(lambda x, y: [wrapped(x, r, 1, "y") for r in (0.5, y)])(x, 2).out_avals
+        return jax.make_jaxpr(lambda x, y: [wrapped(x, r, 1, "y") for r in (0.5, y)])(
+            x, 2
+        ).out_avals
 
     offloaded = jplace.offload(function, budget=BUDGET, static_argnames="axis")
     assert types(offloaded) == types(jax.jit(function, static_argnums=(2, 3)))
@@ -97,7 +99,7 @@ def test_refs():
 
 @pytest.mark.parametrize("around", [jax.jit, plain])
 def test_effects_happen_once_and_in_order(around):
-    seen = []
+    seen, others = [], []  # JAX orders each kind of callback by itself.
 
     def note(label, *values):
         jax.debug.callback(lambda *_: seen.append(label), *values, ordered=True)
@@ -111,8 +113,10 @@ def test_effects_happen_once_and_in_order(around):
     def function(x, y):
         note("first")
         value = loss(watched(x), y)
-        io_callback(lambda: seen.append("io") or np.int32(0), np.int32(0), ordered=True)
-        return lax.scan(lambda value, _: (note("step", value) or value**2, None), value, length=2)[0]
+        io_callback(lambda: others.append("io") or np.int32(0), np.int32(0), ordered=True)
+        return lax.scan(lambda value, _: (note("step", value) or value**2, None), value, length=2)[
+            0
+        ]
 
     def caller(wrap, x):
         note("before")
@@ -120,7 +124,8 @@ def test_effects_happen_once_and_in_order(around):
 
     found = around(functools.partial(caller, offloading()))(X)
     jax.effects_barrier()
-    assert seen == ["before", "first", "rule", "io", "step", "step", "back", "after"]
+    assert seen == ["before", "first", "rule", "step", "step", "back", "after"]
+    assert others == ["io"]
     assert_close(found, jax.jit(functools.partial(caller, plain))(X))
 
 

@@ -191,7 +191,8 @@ class Region:
     def _may_store(self, value: Value) -> bool:
         """For a user's sake. A loop that itself stores for another does not, lest each wait."""
         is_first = self.pending.roles[self.seed.node] is not Role.DEFERRED
-        return is_first and self.pending.is_computable(value) and self._limits.can_hold(value)
+        has_room = self._limits.can_hold(value) and self._limits.cost_of_spilling(value) == 1
+        return is_first and self.pending.is_computable(value) and has_room
 
     def _ends_chain(self, new: _Growth, value: Value) -> bool:
         """Whether to store it, because the weights of the layers before it would not fit."""

@@ -165,6 +165,8 @@ class _Sweep:
         ]
         gain = sum(costs.of_storing(value, limits) for value in spared)
         if index.inner_bytes > limits.tile:
+            if not (limits.has_host or index.direction):  # Loops in its body may not be enough.
+                return True
             gain += costs.of_device_traffic(
                 node.loop.largest_bytes * (node.loop.trips or 1), limits
             )
