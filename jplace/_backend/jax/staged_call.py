@@ -127,6 +127,8 @@ def _primitive() -> Any:
 
     primitive = Primitive("offload")
     primitive.multiple_results = True
+    # Its lowering expands the high-level primitives in its program.
+    primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
     primitive.def_effectful_abstract_eval(types)
     primitive.def_impl(lambda *arrays, callee, jaxpr: callee(*arrays))
     mlir.register_lowering(primitive, lower)

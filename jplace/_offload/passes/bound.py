@@ -7,6 +7,7 @@ from jplace._offload.passes.fusion.sweep import fuse
 from jplace._offload.passes.in_place import update_in_place, with_results_outside
 from jplace._offload.passes.recompute.activations import recompute_activations
 from jplace._offload.passes.recompute.barriers import keep_repeats_apart
+from jplace._offload.passes.recompute.branches import repeat_branches
 from jplace._offload.passes.recompute.constants import move_into_loops
 from jplace._offload.passes.recompute.residuals import recompute_residuals
 from jplace._offload.passes.recompute.sums import shrink_sums
@@ -16,6 +17,8 @@ from jplace._offload.passes.rewrite import rewrite
 
 def bound(graph: Graph, limits: Limits) -> Graph:
     """Raises `TooSmallError` for a node that cannot be cut, and does not fit whole."""
+    if not limits.has_host:
+        graph = repeat_branches(graph, limits)
     graph = move_into_loops(shrink_sums(rewrite(graph, limits), limits), limits)
     if (shorter := recompute_residuals(graph, limits)) is not graph:
         graph = rewrite(shorter, limits)

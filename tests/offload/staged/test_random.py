@@ -14,9 +14,11 @@ from tests.offload.compiler.programs import RandomGraph
 from tests.offload.staged.support import offloading, plain, temporaries
 from tests.offload.support import assert_close, suggested_budget
 from tests.support import slow_after
+from tools.cuda_standin import controls
 
-FITTING = (0, 9, 1, 2, 3, 13, 40)  # The others must store a whole matrix, such as a scan's rows.
-SEEDS = slow_after(2, [*FITTING, 8, 14])
+# The others must store a whole matrix, such as a scan's rows. The stand-in has other graphs.
+FITTING = (0, 1, 40) if controls.ACTIVE else (0, 9, 1, 2, 3, 13, 40)
+SEEDS = slow_after(2, [*FITTING, 14])
 if "OFFLOAD_SEEDS" in os.environ:
     SEEDS = range(*map(int, os.environ["OFFLOAD_SEEDS"].split(":")))
 

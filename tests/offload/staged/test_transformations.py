@@ -127,6 +127,9 @@ CALLERS = {
     "scan inside": lambda wrap, x, y: jax.grad(
         wrap(lambda x: lax.scan(lambda y, _: (y / 2, loss(x, y)), y, length=3)[1].sum())
     )(x),
+    "cond inside": lambda wrap, x, y: jax.value_and_grad(
+        wrap(lambda x: lax.cond(x[0, 0] < 99, loss, lambda x, y: jnp.sin(pairs(x, y)).var(), x, y))
+    )(x),
     "custom_jvp inside": lambda wrap, x, y: jax.grad(
         wrap(lambda x: jax.nn.logsumexp(-rounded(pairs(x, y)), 1).mean())
     )(x),

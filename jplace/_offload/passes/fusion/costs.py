@@ -37,11 +37,8 @@ def of_launching(node: Node, limits: Limits) -> float:
 
 def of_storing(value: Value, limits: Limits) -> float:
     """Until one later use."""
-    return (
-        value.nbytes
-        * (_HELD_SHARE if limits.can_hold(value) else 2)
-        * limits.cost_of_spilling(value)
-    )
+    share = _HELD_SHARE if limits.can_hold(value) else 2
+    return value.nbytes * share * limits.cost_of_spilling(value)
 
 
 def of_recomputing(
