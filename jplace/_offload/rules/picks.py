@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _Mode = lax.GatherScatterMode
 # A copy costs the host about what this many bytes cost the bus. A small budget must count less.
 _LEAST_ROW, _MOST_ROWS_IN_THE_ROOM = 64 * KIB, 512
+FOR_REPEATS = 1 / 8  # The most of the room that chosen rows get before the resident weights.
 _CASTS = ("convert_element_type", "copy", "optimization_barrier")
 
 

@@ -4,13 +4,15 @@ The host, the device and each direction of the bus do one thing at a time, in th
 steps. An upload also waits for the kernels that were queued before it, as under XLA.
 """
 
+import collections
 import dataclasses
 import enum
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from jplace._offload.ir import ops
-from jplace._offload.ir.graph import Home, Runs, Value, device_bytes_of
+from jplace._offload.ir.graph import Home, Node, Runs, Value, device_bytes_of
 from jplace._offload.ir.program import Program, Step
 from jplace._offload.timing.hardware import Hardware
 from jplace._offload.timing.host_memory import result_bytes
@@ -106,6 +108,16 @@ def _bytes_of(values: Iterable[Value]) -> int:
     return sum(value.nbytes for value in values)
 
 
+def _distinct_shares(choice: Node) -> dict[Value, float]:
+    """For each pick, the share that is sent. Picks that outnumber a table's rows must repeat."""
+    picks = list(zip(choice.inputs[1:], choice.op.params["choices"], strict=True))
+    counts = collections.Counter(picks)
+    return {
+        value: min(1, math.prod(table.shape[n] for n in pick.axes) / counts[table, pick])
+        for value, (table, pick) in zip(choice.outputs, picks, strict=True)
+    }
+
+
 class _Run:
     """Of the `chosen` values, and of those that it chooses, the share `missed` is sent."""
 
@@ -113,8 +125,9 @@ class _Run:
         self, program: Program, hardware: Hardware, missed: float, chosen: set[Value]
     ) -> None:
         self._program, self._hardware, self._missed = program, hardware, missed
-        choices = (x for step in program.steps for x in step.nodes if x.op.name == ops.CHOOSE)
-        self._chosen = chosen.union(*(node.outputs for node in choices))
+        self._chosen = dict.fromkeys(chosen, 1.0)
+        for node in (x for step in program.steps for x in step.nodes if x.op.name == ops.CHOOSE):
+            self._chosen |= _distinct_shares(node)
         self._found = Simulation()
         self._free_at = dict.fromkeys(Lane, 0.0)
         self._arrivals: dict[Value, float] = {}
@@ -151,8 +164,10 @@ class _Run:
         self._occupy(Lane.HOST, _HOST_SECONDS_A_COPY * len(values))
         total = 0
         for value in values:
-            is_chosen = is_up and value.root in self._chosen
-            total += (nbytes := round(value.nbytes * self._missed) if is_chosen else value.nbytes)
+            nbytes = value.nbytes
+            if is_up and value.root in self._chosen:
+                nbytes = round(nbytes * self._missed * self._chosen[value.root])
+            total += nbytes
             stop = self._occupy(lane, nbytes / rate, self._free_at[Lane.COMPUTING])
             if is_up:
                 self._arrivals[value] = stop

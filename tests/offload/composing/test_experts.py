@@ -81,6 +81,15 @@ def test_many_tokens_send_each_used_expert_once_though_few_fit(way, weights):
         assert offloaded.plan(w, ids, x).to_device_bytes >= 14 * ROW
 
 
+@pytest.mark.parametrize("way", [by_gather, by_ragged_dot])
+@pytest.mark.parametrize("room", [5, 50])
+def test_a_few_tokens_that_repeat_experts_send_each_once_as_planned(way, room):
+    w, ids, x = EXPERTS[:6].copy(), np.arange(12, dtype=np.int32) % 6, normal(12, WIDTH)
+    with jplace.offload(way, budget=room * ROW) as offloaded:
+        assert offloaded.plan(w, ids, x).to_device_bytes // ROW == 6
+        assert rows_sent(offloaded, w, ids, x, oracle=jitted(by_gather, w, ids, x)) == 6
+
+
 @pytest.mark.parametrize("way", slow_after(2, [by_gather, by_ragged_dot, by_switch]))
 @pytest.mark.parametrize("routing", ["skewed", "repeating"])
 def test_decoding_sends_little_more_than_an_lru_cache_of_the_budget_would(way, routing):

@@ -35,7 +35,7 @@ def assign(
       state: host arrays that are to stay on a device, as weights may. They get one too.
     """
     network = _Network(graph, state)
-    fixed: dict[_Vertex, int] = {**network.anchored(rooms), **placed}
+    fixed: dict[_Vertex, int] = dict([*network.anchored(rooms).items(), *placed.items()])
     # Effects keep their order only within one device's program.
     fixed |= {node: 0 for node in network.nodes if node.op.has_effects}
     versions = dict(placed)

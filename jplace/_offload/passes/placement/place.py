@@ -14,6 +14,7 @@ from jplace._offload.ir.program import Program, Step
 from jplace._offload.passes.placement import copies, overlap
 from jplace._offload.passes.placement.chosen import Demand, demand_of
 from jplace._offload.passes.placement.timeline import Stay, Timeline
+from jplace._offload.rules.picks import FOR_REPEATS
 from jplace._offload.timing.hardware import Hardware
 from jplace._offload.timing.simulate import Lane, Simulation, simulate
 
@@ -21,7 +22,6 @@ _SHORT_GAP = 2  # Steps.
 _SMALL = 64 * KIB  # Below this, a copy costs its latency and not its bytes.
 _GOLDEN_RATIO = 0.618  # Its multiples, modulo 1, are evenly spread however many are taken.
 _FURTHEST = 32  # Steps. It bounds the planning, and the staging buffers that are in use at once.
-_FOR_REPEATS = 1 / 8  # The most of the room that chosen pieces get before the residents.
 _LEAST_GAIN = 0.01  # Of the cost. For less, the memory is better left free.
 
 
@@ -85,7 +85,7 @@ def _place(
     timeline = Timeline(steps, room)
     first = timeline.keep_all([x for x in timeline.stays if x.home is Home.STABLE] * lead.keeps_all)
     timeline.bridge(_SHORT_GAP)
-    program.chosen_bytes = timeline.claim_throughout(min(demand.least, int(room * _FOR_REPEATS)))
+    program.chosen_bytes = timeline.claim_throughout(min(demand.least, int(room * FOR_REPEATS)))
     overlap.load_ahead(timeline, steps, min(1, lead.steps))
     if lead.steps:
         overlap.leave_during_next_step(timeline, program)

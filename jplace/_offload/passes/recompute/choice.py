@@ -3,24 +3,19 @@
 Keeping costs by the byte and running by the second, so the cheapest way is a minimum cut.
 """
 
-import collections
 import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from jplace._base.lifetime.threads import import_off_main_thread
 from jplace._offload.ir.graph import Node, Value
 from jplace._offload.ir.limits import NO_HOST, Limits
+from jplace._offload.ir.min_cut import SINK, SOURCE, Edge, source_side
 from jplace._offload.passes.recompute.ties import Tie
 from jplace._offload.rules.table import is_repeatable
 from jplace._offload.timing.hardware import Hardware
 from jplace._offload.timing.work import added_seconds
 
-_SOURCE, _SINK = "source", "sink"
-_UNITS = 1 << 28  # Of all that could be kept. SciPy's capacities have 32 bits.
 _CHEAPEST_PRICE = 2**-16  # Of a trip to the host. Below it only fused nodes are run again.
 _BISECTIONS = 5
 
@@ -66,49 +61,29 @@ class Stretch:
             return Choice([], self._wanted)
         edges = [*self._edges]
         for value in self._own:
-            edges.append((value, self._makers.get(value, _SINK), price * value.nbytes))
-        side = _source_side(edges, _UNITS / total)
+            edges.append((value, self._makers.get(value, SINK), price * value.nbytes))
+        side = source_side(edges, total)
         repeated = [node for node in self._nodes if node in side]
         needed = dict.fromkeys([*self._wanted, *(x for node in repeated for x in node.inputs)])
         kept = [x for x in needed if x in self._own and self._makers.get(x) not in side]
         return Choice(repeated, kept)
 
     @functools.cached_property
-    def _edges(self) -> list[tuple[object, object, float]]:
+    def _edges(self) -> list[Edge]:
         """A value is on the source's side if it is needed, and a node if it is run again."""
-        edges: list[tuple[object, object, float]] = [(_SOURCE, x, math.inf) for x in self._wanted]
+        edges: list[Edge] = [(SOURCE, x, math.inf) for x in self._wanted]
         operands = {value for node in self._nodes for value in node.inputs}
         for node in self._nodes:
             seconds = added_seconds(node, self._hardware) if is_repeatable(node) else math.inf
-            edges += [(node, _SINK, seconds), *((node, value, math.inf) for value in node.inputs)]
+            edges += [(node, SINK, seconds), *((node, value, math.inf) for value in node.inputs)]
         own = set(self._nodes)
         # If a comparison runs again, so does all that lies between its sides.
         for tie in self._ties:
             if tie.comparison in own and tie.source in self._own:
-                edges += [(tie.comparison, x if x in own else _SINK, math.inf) for x in tie.path]
+                edges += [(tie.comparison, x if x in own else SINK, math.inf) for x in tie.path]
         rate = self._hardware.to_device_bytes_per_second
         outside = operands.difference(self._own, self._at_hand)
-        return edges + [(value, _SINK, self._to_send(value) / rate) for value in outside]
-
-
-def _source_side(edges: Iterable[tuple[object, object, float]], scale: float) -> set[object]:
-    """Of the minimum cut that is nearest the source."""
-    import_off_main_thread("scipy.sparse.csgraph")
-    from scipy import sparse  # Imported here: it would slow `import jplace`.
-
-    numbers: dict[object, int] = collections.defaultdict(lambda: len(numbers))
-    source, sink = numbers[_SOURCE], numbers[_SINK]
-    capacities = {
-        (numbers[start], numbers[end]): math.ceil(min(cost * scale, 2 * _UNITS))
-        for start, end, cost in edges
-    }
-    graph = sparse.csr_array(
-        (np.fromiter(capacities.values(), np.int32), np.array(list(capacities), np.int32).T),
-        shape=(len(numbers),) * 2,
-    )
-    spare = graph - sparse.csgraph.maximum_flow(graph, source, sink).flow
-    reached = set(sparse.csgraph.breadth_first_order(spare > 0, source, return_predecessors=False))
-    return {vertex for vertex, number in numbers.items() if number in reached}
+        return edges + [(value, SINK, self._to_send(value) / rate) for value in outside]
 
 
 def round_trip_seconds(limits: Limits) -> float:

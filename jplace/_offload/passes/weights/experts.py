@@ -150,14 +150,18 @@ class _Chooser(Lowering):
         if product is None or not all(value in gathers for value in chosen):
             return None
         count, row = math.prod(indices.shape[:-1]), picks.row_of(gathers[chosen[0]])
-        if count > _MOST_UNROLLED and not self._is_worth_a_loop(product, gathers, count, row):
+        # Unsorted, up to half the picks must wait on the device for a later one that repeats them.
+        waiting = count // 2 * sum(picks.row_of(gathers[value]).nbytes for value in chosen)
+        is_sorted = count > _MOST_UNROLLED or waiting > picks.FOR_REPEATS * self._limits.room
+        is_sorted = is_sorted and self._is_worth_a_loop(product, gathers, count, row)
+        if count > _MOST_UNROLLED and not is_sorted:
             return None
         tables = self._tables([gathers[value].inputs[0] for value in chosen])
         others = [value for value in product.operands if value not in chosen]
         trips = min(count, gathers[chosen[0]].inputs[0].size // row.size)
-        picker = _Picker(product, gathers, chosen, tables, trips)
+        picker = _Picker(product, gathers, chosen, tables, trips if is_sorted else None)
         outputs = self.call(picker.compute, indices, *tables.inputs, *others)
-        if count > _MOST_UNROLLED:
+        if is_sorted:
             self._note_trips(trips)
         return outputs
 
@@ -254,7 +258,7 @@ class _Picker:
     gathers: dict[Value, Node]
     chosen: list[Value]
     tables: Graph
-    trips: int
+    trips: int | None  # The most that a loop over sorted picks takes. None unrolls them.
 
     def compute(self, indices: Any, *arrays: Any) -> list[Any]:
         product, self._batch = self.product, indices.shape[:-1]
@@ -264,10 +268,10 @@ class _Picker:
             None if x in self.chosen else next(others) for x in product.operands
         ]
         rows = indices.reshape(-1, indices.shape[-1])
-        if len(rows) <= _MOST_UNROLLED:
+        if self.trips is None:
             parts = jnp.stack([self._of_row(row, n)(n) for n, row in enumerate(rows)])
         else:
-            parts = self._by_rows(rows)
+            parts = self._by_rows(rows, self.trips)
         (output,) = product.node.outputs
         return [_assembled(parts, self._batch, product.output_axes).astype(output.dtype)]
 
@@ -304,9 +308,9 @@ class _Picker:
 
         return of_pick
 
-    def _by_rows(self, rows: Any) -> Any:
+    def _by_rows(self, rows: Any, trips: int) -> Any:
         count = len(rows)
-        block = min(_LARGEST_BLOCK, 1 << (-(-count // self.trips) - 1).bit_length())
+        block = min(_LARGEST_BLOCK, 1 << (-(-count // trips) - 1).bit_length())
         *columns, order = lax.sort([*rows.T, lax.iota(np.int32, count)], num_keys=rows.shape[1])
         rows = jnp.stack(columns, 1)
 
