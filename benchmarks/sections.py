@@ -35,6 +35,8 @@ SECTIONS = {
     "loops-standin": Section(
         "offload.loops_standin", Backend.STANDIN, ("optax",), publishes_table=True
     ),
+    "experts": Section("offload.experts", Backend.VIRTUAL, publishes_table=True),
+    "experts-standin": Section("offload.experts", Backend.STANDIN, publishes_table=True),
     "staged": Section("offload.staged", Backend.VIRTUAL, ("optax",), publishes_table=True),
     "estimates": Section("offload.estimates", Backend.VIRTUAL, ("optax",), publishes_table=True),
     "transfers": Section("transfer.put", Backend.CPU),

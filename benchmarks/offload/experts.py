@@ -1,10 +1,6 @@
 """Decoding with a mixture of experts in half the model's size: bytes sent, beside an LRU cache's.
 
-    python -m benchmarks experts experts-standin
-
-The routers are inside the model, and their biases make a few experts of each layer popular. The
-peer is `functools.lru_cache` with room for as many experts as the whole budget could hold, given
-the same choices. It needs no room for activations or for the other weights.
+python -m benchmarks experts experts-standin
 """
 
 import functools

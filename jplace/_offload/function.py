@@ -80,7 +80,11 @@ def offload(
     (NumPy, mapped, on the CPU or pinned) are sent as they are needed. Arrays on the place stay
     there, outside the budget. As under `jit`, `fn` is traced once for each signature, Python
     numbers are traced, and what `fn` closes over is fixed at the trace. Strings, functions and
-    other immutable values are static. Take gradients inside `fn`.
+    other immutable values are static.
+
+    Under `jit`, `grad`, `scan` or `shard_map`, a call becomes loops in the caller's program. That
+    takes an explicit budget, which covers only the call's temporaries, and nothing streams. To
+    train weights that stay on the host, take the gradient inside `fn`.
 
     Args:
       fn: any jittable function, or a callable Flax NNX or Equinox module. A `jax.jit` keeps its
@@ -106,8 +110,8 @@ def offload(
     Raises:
       OutOfMemoryError: from a call that cannot fit, before anything runs, with a budget that would;
         or from one that needs more host memory than is available.
-      TypeError: from a call under `jit` or `grad`, with a mutable object that is no container, or
-        of a function that uses several devices.
+      TypeError: from a call under `vmap`, or under `jit` or `grad` with no budget; with a mutable
+        object that is no container; or of a function that shards its own arrays.
       TransferError: from a call whose mapped weights' file has been overwritten.
 
     Example:
