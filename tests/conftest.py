@@ -37,7 +37,7 @@ if not GPU_CLIENT and UNOPTIMIZED not in os.environ:  # Compiling is most of man
 jplace.configure(cpu_devices=2, virtual_gpus=0 if GPU_CLIENT else 2)
 jplace.places()
 
-# Beside those marked `gpu` or `standin`, the tests that take other paths on XLA's GPU client.
+# Beside those marked `gpu`, `standin` or `device`, the tests that take other paths on a GPU.
 DEVICE_TESTS = [
     ROOT / "tests" / name
     for name in """
@@ -81,7 +81,7 @@ def pytest_xdist_auto_num_workers(config):
 def pytest_collection_modifyitems(items):
     """The stand-in runs gcc for each program, so there the rest of the suite counts as slow."""
     for item in items if controls.ACTIVE else ():
-        is_marked = item.get_closest_marker("gpu") or item.get_closest_marker("standin")
+        is_marked = any(map(item.get_closest_marker, ("gpu", "standin", "device")))
         if not is_marked and not any(map(item.path.is_relative_to, DEVICE_TESTS)):
             item.add_marker("slow")
 

@@ -121,7 +121,7 @@ FAULTS = {
         "offload/test_random_python.py",
     ),
     "stale-options": Fault(
-        "_offload/function.py",
+        "_offload/cache.py",
         "call.key, jit.trace_key()",
         "call.key",
         "offload/test_random_python.py",
@@ -152,6 +152,18 @@ FAULTS = {
         "tile=first.tile / 3, kept=first.room / 4, tiles_placed=True",
         "",
         "offload",
+    ),
+    "leased-shared-copy": Fault(
+        "_weights/residency.py",
+        "not (copy.is_shared or copy.is_lost())",
+        "not copy.is_lost()",
+        "offload/composing/test_cache.py",
+    ),
+    "crowded-device": Fault(
+        "_weights/cache.py", " - sum(claimed)", "", "offload/composing/test_cache.py"
+    ),
+    "cold-experts": Fault(
+        "_weights/chosen.py", "self.missed += nbytes", "pass", "offload/composing/test_experts.py"
     ),
     "needless-traffic": Fault(
         "_offload/passes/placement/place.py", "timeline.bridge(len(steps))", "pass", "offload"

@@ -173,8 +173,8 @@ def test_a_scan_over_layers_is_unrolled_into_views_and_a_long_one_is_not():
         return graph
 
     graph = unrolled(stacked := np.stack(WEIGHTS))
-    assert names(graph.nodes) == ["reshape", "dot_general", "tanh"] * 4
-    assert {node.inputs[0].base for node in graph.nodes[::3]} == {graph.inputs[0]}
+    assert names(graph.nodes) == ["dot_general", "tanh"] * 4
+    assert {node.inputs[1].root for node in graph.nodes[::2]} == {graph.inputs[0]}
     assert_close(interpret(graph, stacked, X)[0], mlp(WEIGHTS, X))
     (node,) = unrolled(jax.ShapeDtypeStruct((5000, 64, 64), X.dtype)).nodes
     assert node.op.runs is Runs.BY_TRIPS and node.loop.trips == 5000

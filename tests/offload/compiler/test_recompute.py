@@ -194,7 +194,7 @@ def test_a_long_scans_gradient_keeps_states_on_as_many_levels_as_it_needs(steps,
     assert plan.recomputed_flops <= most_passes * steps * 5 * state.size
 
 
-@pytest.mark.parametrize("budget_mib", [48, 128])
+@pytest.mark.parametrize("budget_mib", slow_after(1, [128, 48]))
 def test_a_long_scans_gradient_with_room_for_few_states_keeps_few_on_the_host(budget_mib):
     """Its columns are independent, but tiles of a few would launch every step many times."""
     state = array(1024, 1024)

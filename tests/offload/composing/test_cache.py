@@ -46,6 +46,7 @@ def sent(offloaded, weights):
 
 
 @pytest.mark.parametrize("given_as", ["numpy", "cpu", "new views", "closure"])
+@pytest.mark.device
 def test_a_weight_that_two_functions_use_is_there_once_until_both_close(given_as, gpu):
     weights = model(4) if given_as != "cpu" else jplace.put(model(4), "cpu")
     own = [w[...] for w in weights] if given_as == "new views" else weights
@@ -68,6 +69,7 @@ def test_functions_that_stream_one_model_hold_what_one_of_them_would(gpu):
         assert 2 * MIB < live_bytes(gpu.device) - before <= 1.1 * alone
 
 
+@pytest.mark.device
 def test_a_shared_copy_is_neither_donated_nor_stale():
     weights = jplace.put(model(2), "cpu")
     numpy = model(2)
@@ -97,6 +99,7 @@ def test_one_array_may_be_narrowed_for_one_function_and_not_for_another():
             assert float(b(w)) == float(a(w)) == 1 + 2**-40
 
 
+@pytest.mark.device
 def test_models_with_default_budgets_take_turns_and_each_gets_all_the_room(gpu):
     with room(gpu, 8 * MIB), jplace.offload(mlp) as a, jplace.offload(mlp) as b:
         models = [(a, model(20)), (b, model(20))]
@@ -146,6 +149,7 @@ def test_a_default_budget_follows_the_room(gpu):
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.device
 def test_a_failure_in_one_function_leaves_the_other_whole(failure, transfers, gpu):
     weights, before = model(4), live_bytes(gpu.device)
 
@@ -249,6 +253,7 @@ def test_a_call_from_a_callback_does_not_wait_for_the_call_around_it():
             assert_close(outer(X), X.sum())
 
 
+@pytest.mark.device
 def test_a_store_and_a_function_share_a_copy_which_a_lease_may_still_donate(gpu):
     before, weights = live_bytes(gpu.device), model(4)
     with jplace.OffloadStore(gpu, "2MiB") as store, jplace.offload(mlp, budget="4MiB") as offloaded:

@@ -72,6 +72,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize(("function", "weights"), MODELS.values(), ids=MODELS)
+@pytest.mark.device
 def test_a_model_of_1_6_budgets_stays_on_two_devices(function, weights, gpu):
     oracle = jitted(function, weights, X)
     with within_each(BUDGET), jplace.offload(function, BOTH, budget=BUDGET) as offloaded:
@@ -110,6 +111,7 @@ def test_a_small_model_uses_only_the_first_device():
 
 
 @pytest.mark.parametrize("sizes", [(3, 1), (1, 3)])
+@pytest.mark.device
 def test_devices_may_differ_in_size_under_the_default_budget(sizes):
     limits = (jplace.memory_limit(x, in_use(x) + n * MIB) for x, n in zip(BOTH, sizes, strict=True))
     weights = [*WEIGHTS, *layers(12, 128)]

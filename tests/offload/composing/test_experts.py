@@ -10,6 +10,7 @@ import pytest
 from jax import lax
 
 import jplace
+from tests.conftest import GPU_CLIENT
 from tests.offload.support import assert_close, check, frozen, live_bytes, normal, within
 from tests.support import KIB, slow_after
 from tools.cuda_standin import controls
@@ -62,6 +63,7 @@ def jitted(function, *args):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.device
 def test_each_expert_that_is_used_is_sent_once_and_then_found(way):
     ids, x = np.array([3, 20, 3, 31, 20, 3], np.int32), normal(6, WIDTH)
     oracle = jitted(by_gather, EXPERTS, ids, x)
@@ -285,7 +287,7 @@ def random_mixture(rng):
 SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", "0:16").split(":")))
 
 
-@pytest.mark.parametrize("seed", slow_after(6, SEEDS))
+@pytest.mark.parametrize("seed", slow_after(3, SEEDS))
 def test_a_random_mixture_agrees_with_jit_within_its_budget(seed):
     rng = np.random.default_rng(seed)
     function, args = random_mixture(rng)
@@ -303,14 +305,16 @@ def narrow(shape, dtype=jnp.int4):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "bits"), [(jnp.int4, 4), (jnp.uint4, 4), (jnp.float4_e2m1fn, 4), (jnp.int2, 2)]
+    ("dtype", "bits"),
+    slow_after(2, [(jnp.int4, 4), (jnp.int2, 2), (jnp.uint4, 4), (jnp.float4_e2m1fn, 4)]),
 )
 @pytest.mark.parametrize("width", [127, 512], ids=["whole and odd", "in tiles"])
 def test_narrow_weights_are_sent_and_kept_packed(dtype, bits, width, uploads):
     weights = [narrow((width, width), dtype) for _ in range(48 if width < 512 else 3)]
     x, packed = normal(1, width), sum(w.size for w in weights) * bits // 8
     oracle = jitted(quantized_mlp, weights, x)
-    with within(320 * KIB), jplace.offload(quantized_mlp, budget=320 * KIB) as offloaded:
+    budget = (480 if GPU_CLIENT else 320) * KIB  # XLA's pool pads the unpacked weight.
+    with within(budget), jplace.offload(quantized_mlp, budget=budget) as offloaded:
         assert_close(offloaded(weights, x), oracle, 1e-3)
         assert packed <= sum(uploads) == offloaded.stats().to_device_bytes < packed + 4 * KIB
         uploads.clear()
@@ -318,6 +322,7 @@ def test_narrow_weights_are_sent_and_kept_packed(dtype, bits, width, uploads):
         assert sum(uploads) == offloaded.plan(weights, x).to_device_bytes < packed
 
 
+@pytest.mark.device
 def test_narrow_experts_are_packed_too():
     w, ids, x = narrow((64, 128, 128)), np.array([3, 20, 3], np.int32), normal(3, 128)
 

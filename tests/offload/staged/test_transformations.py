@@ -156,6 +156,7 @@ def test_with_no_jit_around(name):
     check_eagerly(CALLERS[name], X, Y)
 
 
+@pytest.mark.device
 def test_a_gradient_keeps_only_the_arguments():
     _, pullback = jax.vjp(offloading()(softmin), X, Y)
     assert sum(x.nbytes for x in jax.tree.leaves(pullback)) <= X.nbytes + Y.nbytes

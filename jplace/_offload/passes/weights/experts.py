@@ -150,15 +150,16 @@ class _Chooser(Lowering):
         if product is None or not all(value in gathers for value in chosen):
             return None
         count, row = math.prod(indices.shape[:-1]), picks.row_of(gathers[chosen[0]])
+        tables = self._tables([gathers[value].inputs[0] for value in chosen])
+        rows = gathers[chosen[0]].inputs[0].size // row.size
         # Unsorted, up to half the picks must wait on the device for a later one that repeats them.
-        waiting = count // 2 * sum(picks.row_of(gathers[value]).nbytes for value in chosen)
+        waiting = count // 2 * sum(value.nbytes for value in tables.inputs) // rows
         is_sorted = count > _MOST_UNROLLED or waiting > picks.FOR_REPEATS * self._limits.room
         is_sorted = is_sorted and self._is_worth_a_loop(product, gathers, count, row)
         if count > _MOST_UNROLLED and not is_sorted:
             return None
-        tables = self._tables([gathers[value].inputs[0] for value in chosen])
         others = [value for value in product.operands if value not in chosen]
-        trips = min(count, gathers[chosen[0]].inputs[0].size // row.size)
+        trips = min(count, rows)
         picker = _Picker(product, gathers, chosen, tables, trips if is_sorted else None)
         outputs = self.call(picker.compute, indices, *tables.inputs, *others)
         if is_sorted:
