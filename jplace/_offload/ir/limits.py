@@ -34,6 +34,8 @@ class Limits(NamedTuple):
     depth: int = 0  # Of loops around the graph.
     has_host: bool = True  # False inside a caller's program, where all stays on the device.
     stores_large: bool = True  # With no host, whether a large value may wait for a later loop.
+    # Whether a gradient's scans are cut along the batch, in place of keeping fewer of their states.
+    cuts_batches: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -68,7 +70,8 @@ class Limits(NamedTuple):
     def beside(self, held_bytes: int) -> "Limits":
         """For the body of a loop that holds that much."""
         room = self.room - held_bytes
-        return self._replace(room=room, kept=min(self.kept, KEPT * room), depth=self.depth + 1)
+        kept = min(self.kept, KEPT * room)
+        return self._replace(room=room, kept=kept, depth=self.depth + 1, cuts_batches=False)
 
 
 class TooSmallError(Exception):

@@ -20,7 +20,7 @@ def bound(graph: Graph, limits: Limits) -> Graph:
     if not limits.has_host:
         graph = repeat_branches(graph, limits)
     graph = move_into_loops(shrink_sums(rewrite(graph, limits), limits), limits)
-    if (shorter := recompute_residuals(graph, limits)) is not graph:
+    if not limits.cuts_batches and (shorter := recompute_residuals(graph, limits)) is not graph:
         graph = rewrite(shorter, limits)
     graph = steady_ties(graph, limits)
     if limits.recomputes:

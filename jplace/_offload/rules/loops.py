@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from jplace._offload.ir import boxes, ops
 from jplace._offload.ir.evaluate import loop_op
-from jplace._offload.ir.graph import Graph, Node, Value
-from jplace._offload.rules.index import Index, Span, Tile
+from jplace._offload.ir.graph import Graph, Loop, Node, Value
+from jplace._offload.rules import partial_sums
+from jplace._offload.rules.index import Index, Span, Tile, accumulator
+from jplace._offload.rules.partial_sums import LinearOf, PartialSums
 
 if TYPE_CHECKING:
     from jplace._offload.passes.lower import Lowering
@@ -18,10 +20,11 @@ IndicesOf: TypeAlias = Callable[[Node], list[Index]]
 _Port: TypeAlias = tuple[bool, int]  # Whether it is an output, and its position.
 
 
-def indices(indices_of: IndicesOf, node: Node) -> list[Index]:
+def indices(indices_of: IndicesOf, node: Node, linear_of: LinearOf | None = None) -> list[Index]:
+    """With `linear_of`, also the axes over which the body sums."""
     found = [_steps(node)] if node.loop.slices or node.loop.stacks else []
     seen: set[tuple[int, int]] = set()
-    bodies = [_Body(body, functools.cache(indices_of)) for body in node.loop.bodies]
+    bodies = [_Body(body, functools.cache(indices_of), linear_of) for body in node.loop.bodies]
     for n, output in enumerate(node.outputs):
         for axis in range(n in node.loop.stacks, len(output.shape)):
             if output.shape[axis] > 1 and (n, axis) not in seen:
@@ -52,11 +55,14 @@ class _Cuts(NamedTuple):
 
     axes: dict[Value, int]
     indices: dict[Node, Index]
+    sums: PartialSums = PartialSums()
 
 
 class _Body:
-    def __init__(self, graph: Graph, indices_of: IndicesOf) -> None:
-        self.graph, self._indices_of = graph, indices_of
+    def __init__(
+        self, graph: Graph, indices_of: IndicesOf, linear_of: LinearOf | None = None
+    ) -> None:
+        self.graph, self._indices_of, self._linear_of = graph, indices_of, linear_of
         self.values: dict[_Port, Value] = {(False, n): x for n, x in enumerate(graph.inputs)}
         self.values |= {(True, n): x for n, x in enumerate(graph.result_values())}
         self._nodes: dict[Value, list[tuple[Node, _Port]]] = {}
@@ -80,7 +86,7 @@ class _Body:
                     [cuts.indices[node]] if node in cuts.indices else self._indices_of(node)
                 ):
                     span = (index.outputs if is_output else index.inputs).get(n)
-                    if span is not None and span.axis == axis and _keeps_apart(node, index):
+                    if span is not None and span.axis == axis and self._admits(node, index):
                         break
                 else:
                     return False
@@ -88,6 +94,18 @@ class _Body:
                     todo += [(node.inputs[m], each.axis) for m, each in index.inputs.items()]
                     todo += [(node.outputs[m], each.axis) for m, each in index.outputs.items()]
         return True
+
+    def _admits(self, node: Node, index: Index) -> bool:
+        linear_of = self._linear_of
+        return _keeps_apart(node, index) or bool(
+            linear_of and partial_sums.is_sum(linear_of, node, index)
+        )
+
+    def partial_sums(self, loop: Loop, cuts: _Cuts) -> PartialSums | None:
+        if self._linear_of is None:
+            return PartialSums()
+        sums = {node for node, index in cuts.indices.items() if not index.outputs}
+        return partial_sums.find(self._linear_of, loop, self.graph, cuts.indices, sums)
 
 
 def _keeps_apart(node: Node, index: Index) -> bool:
@@ -125,6 +143,12 @@ def _independent(node: Node, bodies: list[_Body], output: int, axis: int) -> Ind
     ends_unevenly = loop.trips is None and (True, 0) in ports
     if ends_unevenly and any((True, n) not in ports for n in loop.carries):
         return None
+    for n, body in enumerate(bodies):
+        if (sums := body.partial_sums(loop, cuts[n])) is None:
+            return None
+        cuts[n] = cuts[n]._replace(sums=sums)
+    if any(each.sums.outputs != cuts[0].sums.outputs for each in cuts):
+        return None
     lengths = {
         port: (node.outputs if port[0] else node.inputs)[port[1]].shape[n]
         for port, n in ports.items()
@@ -140,7 +164,10 @@ def _independent(node: Node, bodies: list[_Body], output: int, axis: int) -> Ind
     )
     inner = [x.nbytes for each in cuts for x in each.axes]
     inner += [index.inner_bytes for each in cuts for index in each.indices.values()]
-    state = [value.like() for n, value in enumerate(node.outputs) if n not in outputs]
+    folded = ((n, value) for n, value in enumerate(node.outputs) if n not in outputs)
+    state = [
+        accumulator(value) if n in cuts[0].sums.outputs else value.like() for n, value in folded
+    ]
     tile = functools.partial(_tile, [body.graph for body in bodies], cuts)
     return Index(size, inputs, outputs, tile, state=state, is_bounded=True, inner_bytes=max(inner))
 
@@ -153,9 +180,19 @@ def _tile(bodies: list[Graph], cuts: list[_Cuts], tile: Tile) -> Sequence[Value]
         graph = _narrowed(tile.to.sibling(), body, own, tile.index.size, tile.length, start)
         *inputs, number = graph.inputs
         graphs.append(dataclasses.replace(graph, inputs=[*inputs, start, number]))
-    op = loop_op(dataclasses.replace(tile.node.loop, bodies=tuple(graphs)))
-    outputs = tile.to.add(op, [*tile.inputs, tile.start], tile.outputs())
-    return sorted(outputs, key=lambda value: outputs.index(value) not in tile.index.outputs)
+    to, loop, operands = tile.to, tile.node.loop, list(tile.inputs)
+    summed = cuts[0].sums.outputs
+    for position in (position for n, position in loop.carries.items() if n in summed):
+        operands[position] = partial_sums.once(to, operands[position], tile.start)
+    op = loop_op(dataclasses.replace(loop, bodies=tuple(graphs)))
+    outputs = to.add(op, [*operands, tile.start], tile.outputs())
+    folded = [n for n in range(len(outputs)) if n not in tile.index.outputs]
+    for n, total in zip(folded, tile.state, strict=False):
+        if n in summed:
+            outputs[n] = to.one(
+                ops.ADD, [total, to.converted(outputs[n], total.dtype)], total.shape
+            )
+    return [outputs[n] for n in (*sorted(tile.index.outputs), *folded)]
 
 
 def one_step(
@@ -191,13 +228,18 @@ def _narrowed(
     for node in body.nodes:
         to.stack, to.remat = node.stack, node.remat
         operands = [known.get(value, value) for value in node.inputs]
+        for n, operand in enumerate(operands):
+            if (node, n) in cuts.sums.terms:
+                operands[n] = partial_sums.once(to, operand, start)
         if (index := cuts.indices.get(node)) is None:
             made = to.add(node.op, operands, map(narrowed, node.outputs))
             known.update(zip(node.outputs, made, strict=True))
             continue
         steps = index.size // size
         first = to.affine(start, steps, dtype=start.dtype)
-        own = Tile(to, node, index, steps * length, operands, (), first, ops.literal(True, bool))
+        state = [] if index.outputs else list(map(to.zeros, index.state))
+        own = Tile(to, node, index, steps * length, operands, state, first, ops.literal(True, bool))
         order = sorted(range(len(node.outputs)), key=lambda n: n not in index.outputs)
-        known.update(zip((node.outputs[n] for n in order), own.compute(), strict=True))
+        for n, tile in zip(order, own.compute(), strict=True):
+            known[node.outputs[n]] = to.converted(tile, node.outputs[n].dtype)
     return to.graph(inputs, [known.get(x, x) for x in body.result_values()])

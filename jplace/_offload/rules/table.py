@@ -80,8 +80,12 @@ def has(node: Node, traits: Trait) -> bool:
     return bool(rule_of(node).traits._value_ & traits._value_)  # Flag's own & is slow.
 
 
-def indices_of(node: Node) -> list[Index]:
-    """Effects and callbacks must happen once and in order, which only a scan's own steps see to."""
+def indices_of(node: Node, *, with_sums: bool = False) -> list[Index]:
+    """Effects and callbacks must happen once and in order, which only a scan's own steps see to.
+
+    Args:
+      with_sums: whether a loop also has the axes over which its body sums.
+    """
     runs_once = node.op.has_effects or _calls_back(node)
 
     def is_usable(index: Index) -> bool:
@@ -91,7 +95,14 @@ def indices_of(node: Node) -> list[Index]:
 
     if node.op.loop is None and not all(x.nbytes for x in (*node.inputs, *node.outputs)):
         return []
+    if with_sums and node.op.loop and node.op.runs is Runs.ON_DEVICE:
+        return list(filter(is_usable, loops.indices(indices_of, node, _linear_of)))
     return list(filter(is_usable, rule_of(node).indices(node)))
+
+
+def _linear_of(node: Node) -> Sequence[slice]:
+    """Not of a slice, which finds its rows in one tile and does not add them up."""
+    return () if has(node, Trait.SLICES) else rule_of(node).linear
 
 
 def _calls_back(node: Node) -> bool:

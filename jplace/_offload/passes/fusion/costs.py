@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from jplace._offload.ir import ops
 from jplace._offload.ir.graph import Node, Value
 from jplace._offload.ir.limits import Limits
-from jplace._offload.rules.table import Trait, has
+from jplace._offload.rules.table import Trait, has, is_repeatable
 from jplace._offload.timing import work
 
 # A value that the device can hold may yet be spilled, but computing it again is often in vain.
@@ -56,7 +56,8 @@ def of_recomputing(
     computing, operands, count = of_device_traffic(value.nbytes, limits), 0.0, 0
     cost, todo, seen = computing, [makers[value]], set[Value]()
     while todo and cost <= most:
-        if (node := todo.pop()).op.loop is not None:
+        node = todo.pop()
+        if node.op.loop is not None and not (limits.cuts_batches and is_repeatable(node)):
             return math.inf
         count += _NODES_OF_A_JOIN if ops.joined_parts(node) else 1
         computing += of_arithmetic(node, limits) * (1 if has(node, Trait.CHEAP) else weight)

@@ -80,7 +80,7 @@ class Pending:
         if node not in self._indices:
             # Tiles of a loop would each need all the rows of its tables.
             tables = {n for n, x in enumerate(node.inputs) if node.op.loop and x in self.tables}
-            found = indices_of(node)
+            found = indices_of(node, with_sums=self.limits.cuts_batches)
             self._indices[node] = [x for x in found if x.direction or tables.isdisjoint(x.inputs)]
         return self._indices[node]
 
