@@ -65,7 +65,7 @@ def run_reserved(
             if plainly_fits:
                 _open[key] = charges
         if not plainly_fits:
-            _admit(charges, has_fallback, key)
+            _admit_or_evict(charges, has_fallback, key)
         try:
             made = work(charges)
         except Exception as error:
@@ -96,6 +96,19 @@ def require_room(account: Account, nbytes: int) -> None:
         refusals.check_card(account, nbytes)
     except RefusedError as refusal:
         raise OutOfMemoryError(str(refusal)) from None
+
+
+def _admit_or_evict(charges: Sequence[Charge], has_fallback: bool, key: object) -> None:
+    """What functions with default budgets keep idle counts as room, unless there is a fallback."""
+    while True:
+        try:
+            return _admit(charges, has_fallback, key)
+        except RefusedError as refusal:
+            account = refusal.account
+            nbytes = sum(sum(each.sizes) for each in charges if account in each.accounts)
+            may_evict = account.cache is not None and not has_fallback
+            if not (may_evict and account.cache.evict(None, nbytes, evicts_all=False)):
+                raise
 
 
 def _admit(charges: Sequence[Charge], has_fallback: bool, key: object) -> None:

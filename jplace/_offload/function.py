@@ -328,7 +328,11 @@ def _named(given: PlaceLike | Sequence[PlaceLike]) -> tuple[Place, ...]:
         several = given if isinstance(given, list | tuple) else [given]
         places = tuple(map(as_place, several))
     except PlaceError as error:
-        annotate(error, "offload takes the place second, and its budget by name: budget='4GiB'.")
+        annotate(
+            error,
+            "offload takes the place second, or a list such as ['gpu:0', 'gpu:1'], and its budget "
+            "by name: budget='4GiB'.",
+        )
         raise
     kinds = {_computing(place).type for place in places}
     if len(kinds) != 1 or len(set(places)) < len(places) or any(x is None for x in several):

@@ -53,6 +53,7 @@ class Cache:
         self._queue: dict[object, None] = {}
         self._claims: dict[object, int] = {}  # What each running call may take.
         self.starts = self.last_claim = 0  # Of calls.
+        self._reservations = 0
         # As last measured with no call running, and what the holders have added since.
         self._room, self._gauged, self._grown = 0, 0, 0
         self._account = ledger.account_of(place)
@@ -79,9 +80,11 @@ class Cache:
 
     def try_start(self, scope: Scope, nbytes: int, then: Callable[[], bool]) -> bool:
         """Starts a call with no measuring, if the room is plainly still there and `then` agrees."""
-        gauged = self._gauge()
+        reserved, gauged = self._reservations, self._gauge()
         with self.lock:
-            if self._claims or self._queue or nbytes > self._room + self._gauged - gauged:
+            if self._claims or self._queue or reserved != self._reservations:
+                return False
+            if nbytes > self._room + self._gauged - gauged:
                 return False
             if has_started := then():
                 self._start(scope, nbytes)
@@ -129,10 +132,14 @@ class Cache:
             self.add(holder)
         return None
 
-    def capacity(self, scope: Scope, holder: Holder, *, evicts_all: bool) -> int | None:
-        """The most that a call of that holder could have."""
+    def wait_until_alone(self, scope: Scope) -> None:
+        """Until the scope ends, no call runs."""
         self.wait_for_turn(scope)
         self._wait_for_calls()
+
+    def capacity(self, scope: Scope, holder: Holder, *, evicts_all: bool) -> int | None:
+        """The most that a call of that holder could have."""
+        self.wait_until_alone(scope)
         if (room := self._measure()) is None:
             return None
         with self.lock:
@@ -140,11 +147,24 @@ class Cache:
 
     def try_reserve(self, scope: Scope, nbytes: int) -> bool:
         """Keeps calls out of room that something else will take, unless a call may take it."""
-        room = self._measure() if self._claims else None
         with self.lock:
-            if is_free := not self._claims or (room or 0) >= nbytes or nbytes <= 0:
-                self._claim(scope, max(0, nbytes))
+            if nbytes <= 0 or not (self._claims or self._queue):
+                self._reserve(scope, max(0, nbytes))
+                return True
+            if self._queue:
+                return False
+            ticket = self.wait_for_turn(scope)
+        room = self._measure()
+        with self.lock:
+            if is_free := room is None or room >= nbytes:
+                self._reserve(scope, nbytes)
+            self._end(self._queue, ticket)
             return is_free
+
+    def _reserve(self, scope: Scope, nbytes: int) -> None:
+        self._reservations += 1
+        self._grown += nbytes  # It may stay.
+        self._claim(scope, nbytes)
 
     def _start(self, scope: Scope, nbytes: int) -> None:
         self.starts, self.last_claim = self.starts + 1, nbytes
@@ -168,7 +188,7 @@ class Cache:
             self.lock.wait_for(is_done)
 
     def _measure(self) -> int | None:
-        """The room that no running call may take."""
+        """The room that no running call may take. The caller has the turn."""
         claimed = list(self._claims.values())
         figures = stats.memory_stats(self.place)
         room = stats.room(figures, stats.usage_of(self.place, lambda: figures.in_use_bytes))
@@ -177,9 +197,11 @@ class Cache:
             return None
         if not claimed:
             self._room, self._gauged, self._grown = room, self._gauge(), 0
-        return max(0, min(room, self._room - self._grown - sum(claimed)))
+        # Both are too low: the first counts what the calls have taken twice, and the second
+        # misses all that has been freed.
+        return max(0, room - sum(claimed), min(room, self._room - self._grown - sum(claimed)))
 
-    def evict(self, holder: Holder, nbytes: int, *, evicts_all: bool) -> int:
+    def evict(self, holder: Holder | None, nbytes: int, *, evicts_all: bool) -> int:
         """Frees about that much of what the other holders keep idle, and says how much."""
         return self._evict(self._evictable(holder, evicts_all), nbytes)
 
@@ -204,7 +226,7 @@ class Cache:
             each.drain()
         return freed
 
-    def _evictable(self, holder: Holder, evicts_all: bool) -> list[Holder]:
+    def _evictable(self, holder: Holder | None, evicts_all: bool) -> list[Holder]:
         others = [other for other in self.others(holder) if other.yields or evicts_all]
         return sorted(others, key=lambda other: not other.yields)
 

@@ -31,6 +31,8 @@ class Holdings:
         self._is_in_use = False
         self._has_borrowed = False  # From a store, whose user may still have the array.
         self._peers: list[Holdings] = []
+        # Their arrays' callbacks put the copies in cycles, which would wait for a collection.
+        self._death = on_death(self, self._known.clear)
         cache.add(self)
 
     def copies_of(self, array: Any, dtype: Any, *, may_pin: bool) -> Copies:

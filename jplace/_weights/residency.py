@@ -375,19 +375,34 @@ class Residency(Repairable):
             self.transferred += nbytes
             return leaves
 
-        while self._has_idle():
+        def load_over_own() -> list[Any] | None:
+            while self._has_idle():
+                with contextlib.suppress(OutOfMemoryError):
+                    return load(has_fallback=True)
+                goal, history = self.used - max(entry.nbytes, 1), entry.history
+                previous_use = history.last_use if is_optional else history.previous_use
+                while fences := self._give_way(goal, previous_use):
+                    _wait_for(fences)
+            return None
+
+        with Block(self._cache.try_reserve, entry.nbytes) as is_free:
+            if is_free and (leaves := load_over_own()) is not None:
+                return leaves
+            if is_free and (is_optional or not self._cache.others(self)):
+                return load(has_fallback=is_optional)
+            if is_optional:
+                raise OutOfMemoryError(f"Running calls leave {entry.name!r} no room.")
             with contextlib.suppress(OutOfMemoryError):
-                return load(has_fallback=True)
-            goal = self.used - max(entry.nbytes, 1)
-            previous_use = entry.history.last_use if is_optional else entry.history.previous_use
-            while fences := self._give_way(goal, previous_use):
-                _wait_for(fences)
-        while not is_optional and self._cache.others(self):
-            with contextlib.suppress(OutOfMemoryError):
-                return load(has_fallback=True)
-            if not self._cache.evict(self, max(entry.nbytes, 1), evicts_all=True):
-                break
-        return load(has_fallback=is_optional)
+                if is_free:
+                    return load(has_fallback=True)
+        with Block(self._cache.wait_until_alone):
+            if (leaves := load_over_own()) is not None:
+                return leaves
+            while True:
+                with contextlib.suppress(OutOfMemoryError):
+                    return load(has_fallback=True)
+                if not self._cache.evict(self, max(entry.nbytes, 1), evicts_all=True):
+                    return load(has_fallback=False)
 
     def held(self, *, in_use: bool) -> Iterator[jax.Array]:
         """The least recently used come first."""

@@ -114,7 +114,7 @@ class Builder:
     def private(self, value: Value) -> Value:
         """The same data, in a device buffer that nothing else uses."""
         if value.home is Home.LITERAL:
-            return Value(value.shape, value.dtype, Home.HOST, value.constant)
+            value = Value(value.shape, value.dtype, Home.HOST, value.constant)
         if not value.is_on_host:
             return self.one(ops.COPY, [value], value.shape)
         return Value(value.shape, value.dtype, Home.HOST, None, value.root, value.path, True)

@@ -205,7 +205,8 @@ class Planner:
         yield from ((setting, attempt) for attempt in search.best_first(graph, limits, failures))
 
     def _limits(self, setting: _Setting) -> Limits:
-        room, hardware = min(setting.rooms.values()), self._targets[0].hardware
+        room = min(spread.working(setting.rooms, setting.placed).values())
+        hardware = self._targets[0].hardware
         return search.first_limits(room, hardware, self._allocator, self._platform)
 
     def _setting(self, trace: Trace, placement: Placement, rooms: dict[int, int]) -> _Setting:

@@ -112,7 +112,8 @@ class Callee:
         )
         with self._options():
             jaxpr = _traced(batched, _types(operands))
-        return staged_call.bind(self._like(jaxpr, request=refusal), *operands)
+        request = self.request if size == 1 else refusal
+        return staged_call.bind(self._like(jaxpr, request=request), *operands)
 
     def _once(self, derive: Callable[..., _T], *arguments: Hashable) -> _T:
         if (key := (derive, *arguments)) not in self._derived:

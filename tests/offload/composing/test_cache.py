@@ -1,6 +1,7 @@
 """Several functions and stores on one device."""
 
 import contextlib
+import gc
 import threading
 
 import jax
@@ -141,11 +142,27 @@ def test_a_default_budget_follows_the_room(gpu):
     weights = model(32)
     with room(gpu, 8 * MIB), jplace.offload(mlp, gpu) as offloaded:
         sent(offloaded, weights)
-        error = pytest.raises(jplace.OutOfMemoryError, jplace.put, floats(4 * MIB), gpu).value
-        assert "Offloaded functions keep" in notes(error)
-        before, taken = repr(offloaded), jplace.put(floats(MIB + 128 * KIB), gpu)
+        before, taken = repr(offloaded), jplace.put(floats(4 * MIB), gpu)  # It evicts.
         sent(offloaded, weights)
         assert repr(offloaded) != before and taken.nbytes
+
+
+def test_a_transfer_leaves_what_an_explicit_budget_keeps(gpu):
+    weights = model(32)
+    with room(gpu, 8 * MIB), jplace.offload(mlp, gpu, budget="7MiB") as offloaded:
+        sent(offloaded, weights)
+        error = pytest.raises(jplace.OutOfMemoryError, jplace.put, floats(6 * MIB), gpu).value
+        assert "Offloaded functions keep" in notes(error)
+
+
+def test_dropping_a_function_frees_its_weights_with_no_collection(gpu, request):
+    weights, before = model(4), in_use(gpu)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    offloaded = jplace.offload(mlp, budget="4MiB")
+    assert sent(offloaded, weights) == 4
+    del offloaded
+    assert in_use(gpu) - before < LAYER
 
 
 @pytest.mark.parametrize("failure", [KeyboardInterrupt, RuntimeError])
@@ -299,6 +316,30 @@ def test_a_store_and_a_function_take_turns(gpu):
                 with store.resident("w") as leased:
                     assert leased.nbytes == 6 * MIB
                 del leased
+
+
+def test_a_lease_waits_for_the_room_that_a_running_call_will_take(
+    gpu, threads, transfers, monkeypatch
+):
+    weights, gate, waiting = model(24), Gate(), threading.Event()
+    wait = (lock := cache_of(gpu).lock).wait
+    monkeypatch.setattr(lock, "wait", lambda *args: (waiting.set(), wait(*args)))
+    with room(gpu, 8 * MIB), jplace.OffloadStore(gpu, "4MiB") as store:
+        store["w"] = floats(4 * MIB)
+
+        def lease():
+            with store.resident("w") as leased:
+                return leased.nbytes
+
+        with jplace.offload(mlp) as offloaded:
+            transfers.before = gate
+            call = threads.submit(sent, offloaded, weights)
+            gate.wait_until_entered()
+            transfers.before = lambda: None
+            leasing = threads.submit(lease)
+            assert waiting.wait(TIMEOUT) and not leasing.done()
+            gate.open()
+            assert (call.result(TIMEOUT), leasing.result(TIMEOUT)) == (24, 4 * MIB)
 
 
 def test_the_statistics_say_what_has_happened(uploads):

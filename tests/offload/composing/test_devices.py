@@ -122,6 +122,20 @@ def test_devices_may_differ_in_size_under_the_default_budget(sizes):
     assert nbytes < LAYER
 
 
+@pytest.mark.parametrize("full", BOTH)
+def test_a_device_with_hardly_any_room_computes_nothing(full, gpu):
+    def plan(places):
+        with jplace.offload(mlp, places) as offloaded:
+            assert_close(found := offloaded(WEIGHTS, X), jitted(mlp, WEIGHTS, X))
+            assert jplace.place_of(found) == jplace.Place(places[0])
+            return offloaded.plan(WEIGHTS, X)
+
+    (other,) = set(BOTH) - {full}
+    with jplace.memory_limit(full, in_use(full) + 256 * KIB), jplace.memory_limit(other, "64MiB"):
+        both, alone = plan(BOTH), plan([other])
+    assert both.resident_bytes == alone.resident_bytes and both.seconds < 5 * alone.seconds
+
+
 def test_work_runs_where_the_user_has_put_the_weights(gpu):
     weights = [jplace.put(w, BOTH[n >= 4]) for n, w in enumerate(WEIGHTS[:8])]
     with jplace.offload(mlp, BOTH, budget=LAYER) as offloaded:

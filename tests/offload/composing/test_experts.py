@@ -111,6 +111,16 @@ def test_decoding_sends_little_more_than_an_lru_cache_of_the_budget_would(way, r
     assert stats.resident_bytes <= stats.peak_bytes <= w.nbytes // 2
 
 
+def test_a_scan_over_layers_starts_each_layers_loop_afresh():
+    """Its trips are written out, and each donates the first state of the loop over experts."""
+
+    def function(w, ids, x):
+        return lax.scan(lambda x, w: (jnp.tanh(by_gather(w, ids, x)), None), x, w)[0]
+
+    w, ids = EXPERTS.reshape(2, 16, WIDTH, WIDTH), np.arange(20, dtype=np.int32) % 7
+    check(function, w, ids, normal(20, WIDTH), budget=BUDGET)
+
+
 def test_a_branch_that_is_larger_than_the_budget_keeps_part_of_its_weights():
     def function(w, flag, x):
         return lax.cond(flag, lambda: functools.reduce(jnp.dot, w, x), lambda: x)

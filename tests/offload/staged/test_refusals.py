@@ -22,13 +22,20 @@ STACK = X.reshape(2, -1, 3)
         lambda f: jax.jit(jax.vmap(jax.grad(f), (0, None)))(STACK, Y),
         lambda f: jax.vmap(lambda x: lax.map(lambda x: f(x, Y), x[None]))(STACK),
         lambda f: jax.jacfwd(f)(X[:2], Y),
-        lambda f: jax.jacrev(f)(X[:2], Y),
+        lambda f: jax.jacrev(lambda x: f(x, Y) * x)(X[:2]),
     ],
 )
 def test_vmap_says_to_move_it_inside(outside):
     with pytest.raises(TypeError, match=r"under vmap.*offload\(jax.vmap\(loss") as caught:
         outside(offloading()(loss))
     assert isinstance(caught.value, jplace.JplaceError)
+
+
+def test_a_vmap_of_one_multiplies_nothing():
+    def caller(wrap, x, y):
+        return jax.jacrev(wrap(loss))(x, y)
+
+    check(caller, X, Y)
 
 
 def test_a_vmap_that_does_not_reach_the_call_is_no_matter():

@@ -31,13 +31,13 @@ def assign(
     """Leaves out the nodes that are cheap functions of host arrays: each device computes its own.
 
     Args:
-      placed: the device of each array that is on one.
+      placed: the device of each array that is on one, which need not be among the `rooms`.
       state: host arrays that are to stay on a device, as weights may. They get one too.
     """
     network = _Network(graph, state)
     fixed: dict[_Vertex, int] = dict([*network.anchored(rooms).items(), *placed.items()])
     # Effects keep their order only within one device's program.
-    fixed |= {node: 0 for node in network.nodes if node.op.has_effects}
+    fixed |= {node: min(rooms) for node in network.nodes if node.op.has_effects}
     versions = dict(placed)
     for node in graph.nodes:  # An update in place runs where its array is.
         for new in node.outputs:
@@ -51,7 +51,8 @@ def assign(
         found |= {
             x: device for x in (*network.vertices, *placed) if x not in beyond and x not in found
         }
-    return dict.fromkeys((*network.vertices, *placed), last) | found
+    outside = {x: device for x, device in fixed.items() if device not in rooms}
+    return dict.fromkeys((*network.vertices, *placed), last) | found | outside
 
 
 def _device_at(share: float, rooms: Mapping[int, int]) -> int:
