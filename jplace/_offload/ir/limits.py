@@ -32,6 +32,7 @@ class Limits(NamedTuple):
     # For the loops of a source line, if XLA found one too large: the share of a block to take.
     shares: Mapping[str | None, float] = {}
     depth: int = 0  # Of loops around the graph.
+    spreads: bool = False  # Whether the graph will be split among several devices.
     has_host: bool = True  # False inside a caller's program, where all stays on the device.
     stores_large: bool = True  # With no host, whether a large value may wait for a later loop.
     # Whether a gradient's scans are cut along the batch, in place of keeping fewer of their states.
@@ -70,8 +71,8 @@ class Limits(NamedTuple):
     def beside(self, held_bytes: int) -> "Limits":
         """For the body of a loop that holds that much."""
         room = self.room - held_bytes
-        kept = min(self.kept, KEPT * room)
-        return self._replace(room=room, kept=kept, depth=self.depth + 1, cuts_batches=False)
+        inner = self._replace(depth=self.depth + 1, spreads=False, cuts_batches=False)
+        return inner._replace(room=room, kept=min(self.kept, KEPT * room))
 
 
 class TooSmallError(Exception):

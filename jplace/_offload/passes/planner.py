@@ -205,9 +205,9 @@ class Planner:
         yield from ((setting, attempt) for attempt in search.best_first(graph, limits, failures))
 
     def _limits(self, setting: _Setting) -> Limits:
-        room = min(spread.working(setting.rooms, setting.placed).values())
-        hardware = self._targets[0].hardware
-        return search.first_limits(room, hardware, self._allocator, self._platform)
+        rooms, hardware = spread.working(setting.rooms, setting.placed), self._targets[0].hardware
+        limits = search.first_limits(min(rooms.values()), hardware, self._allocator, self._platform)
+        return limits._replace(spreads=len(rooms) > 1)
 
     def _setting(self, trace: Trace, placement: Placement, rooms: dict[int, int]) -> _Setting:
         graph = self._lowered(trace, placement)

@@ -32,7 +32,7 @@ def within(graph: Graph, limits: Limits) -> Graph:
 
 
 def _unrolled(graph: Graph, limits: Limits) -> Graph:
-    if any(map(is_short, graph.nodes)):
+    if any(is_short(node, limits) for node in graph.nodes):
         graph = unroll(with_early_loops(graph), limits)
         graph = results.with_own_buffers(graph, is_body=limits.depth > 0)
     return results.in_parts(graph)

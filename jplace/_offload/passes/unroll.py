@@ -26,9 +26,11 @@ def unroll(graph: Graph, limits: Limits) -> Graph:
     return to.graph(graph.inputs, graph.giving(to.inline(graph, graph.inputs)))
 
 
-def is_short(node: Node) -> bool:
+def is_short(node: Node, limits: Limits) -> bool:
     loop = node.op.loop
-    if loop is None or node.op.runs is Runs.ON_DEVICE or not (loop.slices or loop.stacks):
+    if loop is None or node.op.runs is Runs.ON_DEVICE or loop.picks:
+        return False
+    if not (loop.slices or loop.stacks or limits.spreads):  # A loop stays on one device.
         return False
     for body in loop.bodies:
         for n, result in enumerate(body.results):
@@ -47,7 +49,7 @@ class _Unroller(Builder):
         self._launches, self._number_of = itertools.count(1), functools.cache(_as_operand)
 
     def visit(self, node: Node) -> Sequence[Value]:
-        if not is_short(node):
+        if not is_short(node, self._limits):
             return self.append(node)
         body = node.loop.bodies[0]
         if len(self.nodes) + len(body.nodes) * len(node.loop.order()) > self._most_nodes:

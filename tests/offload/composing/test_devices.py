@@ -67,6 +67,7 @@ MODELS = {
     "a scan": (scanned, frozen(np.stack(WEIGHTS))),
     "one matrix": (lambda w, x: (x[:1] @ w).max(1), frozen(np.hstack(WEIGHTS))),
     "closed over": (lambda _, x: mlp(WEIGHTS, x), None),
+    "a loop of steps": (lambda w, x: lax.fori_loop(0, 3, lambda _, x: mlp(w, x), x), WEIGHTS),
     "a shared mask": (masked, WEIGHTS),
 }
 
@@ -83,6 +84,18 @@ def test_a_model_of_1_6_budgets_stays_on_two_devices(function, weights, gpu):
         assert offloaded.stats().resident_bytes >= 2 * MIB
     assert jplace.place_of(found) == gpu and nbytes < LAYER
     assert nbytes == plan.to_device_bytes + plan.to_host_bytes and "gpu:1" in str(plan)
+
+
+def test_layers_that_a_loop_indexes_stay_on_two_devices():
+    def function(weights, x):
+        return lax.fori_loop(0, len(weights), lambda n, x: jnp.tanh(x @ weights[n]), x)
+
+    weights = frozen(np.stack(WEIGHTS))
+    with within_each(BUDGET), jplace.offload(function, BOTH, budget=BUDGET) as offloaded:
+        for _ in range(2):
+            found, nbytes = copied(offloaded, weights, X)
+            assert_close(found, jitted(mlp, WEIGHTS, X))
+    assert nbytes < LAYER
 
 
 @pytest.mark.standin

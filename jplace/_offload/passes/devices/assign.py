@@ -75,8 +75,12 @@ class _Network:
         self._readers: dict[Value, list[Node]] = collections.defaultdict(list)
         self._anchors: dict[Node, list[Value]] = collections.defaultdict(list)
         self._weights: set[Value] = set()
+        stacks = _stacks(graph)
         for node in self.nodes:
             read = dict.fromkeys(x for value in node.inputs for x in sources.get(value, [value]))
+            if is_choice(node) and stacks.issuperset(node.inputs[1:]):
+                read, self._anchors[node] = {node.inputs[0]: None}, list(node.outputs)
+                self._weights.update(node.outputs)
             for value in (x for x in read if x.home is not Home.LITERAL):
                 self._readers[value].append(node)
             # The host's own work, such as looking up an embedding, keeps nothing on a device.
@@ -126,6 +130,19 @@ class _Network:
         is_weight = value in self._weights or value in self._state
         is_anywhere = value.is_on_host and value.root not in self._makers
         return value.nbytes * (_WEIGHT_FACTOR if is_weight else 1) + _LATENCY * (not is_anywhere)
+
+
+def _stacks(graph: Graph) -> set[Value]:
+    """The tables of which many nodes each choose a small part, as layers do from their stack."""
+    choices = list(filter(is_choice, graph.nodes))
+    counts = collections.Counter(table for node in choices for table in set(node.inputs[1:]))
+    taken: collections.Counter[Value] = collections.Counter()
+    for node in choices:
+        for table, part in zip(node.inputs[1:], node.outputs, strict=True):
+            taken[table] += part.nbytes
+    return {
+        x for x, count in counts.items() if count > 2 and x.nbytes <= 2 * taken[x] <= 2 * x.nbytes
+    }
 
 
 def _cheap_from_host(graph: Graph) -> dict[Value, list[Value]]:
