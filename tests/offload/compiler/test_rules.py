@@ -58,7 +58,7 @@ def in_a_loop(node, index, monkeypatch):
     tile = max(value.nbytes for value in cut) / 5
     graph = Graph(list(own.values()), [node], [Result(x, on_device=True) for x in node.outputs])
     with monkeypatch.context() as patch:
-        patch.setattr(pending, "indices_of", lambda x: [index] if x is node else [])
+        patch.setattr(pending, "indices_of", lambda x, **_: [index] if x is node else [])
         patch.setattr(sweep._Sweep, "_beats_leaving_uncut", lambda *_: True)
         patch.setattr(block, "most_that_fits", lambda layout, *_: layout.size // 3 + 0.5)
         limits = Limits(1 << 40, tile, 1 << 39, jplace.Hardware.of("rtx4090"))

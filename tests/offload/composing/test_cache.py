@@ -193,7 +193,7 @@ def test_a_warm_call_does_not_wait_while_another_thread(stage, threads, monkeypa
         return mlp(weights, x)
 
     with jplace.offload(function, budget="4MiB") as offloaded:
-        sent(offloaded, weights)
+        threads.submit(sent, offloaded, weights).result(TIMEOUT)  # JAX's options are per thread.
         if stage == "compiles":
             monkeypatch.setattr(Compiler, "compile", lambda *args: (gate(), compile_(*args)))
         cold = [threads.submit(offloaded, weights, batch := normal(3, 256)) for _ in range(2)]

@@ -204,6 +204,8 @@ def test_the_driver_copies_what_the_plan_says(function, rows, is_long, request):
     down = sum(
         x.nbytes for name, x in copies.items() if name in ("device->pinned", "device->pageable")
     )
-    assert 0 < up <= plan.to_device_bytes and down == plan.to_host_bytes
+    # A plan spreads the room for branches' weights evenly, but a call keeps only whole ones.
+    rounding = rows * weights[0].nbytes if function is rows_and_branches else 0
+    assert 0 < up <= plan.to_device_bytes + rounding and down == plan.to_host_bytes
     # A plan counts the slower branch, whose weights may not be the resident ones.
     assert up == plan.to_device_bytes or (function is rows_and_branches and not is_long)
