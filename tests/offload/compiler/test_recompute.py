@@ -205,7 +205,7 @@ def test_a_long_scans_gradient_with_room_for_few_states_keeps_few_on_the_host(bu
     assert tight.seconds < 4 * roomy.seconds
 
 
-@pytest.mark.parametrize("seed", seeds(1, 4))
+@pytest.mark.parametrize("seed", seeds(0, 3))
 def test_a_random_scans_gradient_agrees_with_jit(seed):
     """Primes leave steps that fill no block."""
     rng = np.random.default_rng(seed)

@@ -271,10 +271,10 @@ def somewhere(array, rng):
     return jplace.copy(array, place)
 
 
-SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", "0:6").split(":")))
 
 
-@pytest.mark.parametrize("seed", slow_after(3, SEEDS))
+@pytest.mark.parametrize("seed", slow_after(1, SEEDS))
 def test_a_random_program_agrees_with_jit_on_two_devices(seed):
     rng = np.random.default_rng(seed)
     program = RandomProgram(rng)

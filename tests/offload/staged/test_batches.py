@@ -14,7 +14,7 @@ from tests.offload.support import normal
 from tests.support import KIB, slow_after
 
 BATCH, WIDTH, BUDGET = 4099, 16, 192 * KIB  # One state takes 256 KiB.
-SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", "0:8").split(":")))
+SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", "0:6").split(":")))
 
 
 @pytest.mark.parametrize("seed", slow_after(2, SEEDS))

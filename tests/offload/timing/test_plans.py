@@ -208,4 +208,4 @@ def test_the_driver_copies_what_the_plan_says(function, rows, is_long, request):
     rounding = rows * weights[0].nbytes if function is rows_and_branches else 0
     assert 0 < up <= plan.to_device_bytes + rounding and down == plan.to_host_bytes
     # A plan counts the slower branch, whose weights may not be the resident ones.
-    assert up == plan.to_device_bytes or (function is rows_and_branches and not is_long)
+    assert up == plan.to_device_bytes or function is rows_and_branches

@@ -305,6 +305,10 @@ class _Picker:
                 same[n] if n in same else self._part(n, pick) for n in range(len(operands))
             )
             (own,) = evaluate(chain.nodes, chain.inputs, chain.result_values(), given)
+            if self.trips is None:
+                # On a GPU, XLA would fuse the vectors' maker with the products' multiplications,
+                # and store those, each as large as its matrix.
+                other = lax.optimization_barrier(other)
             return op.apply(*((other, own) if side else (own, other)))[0]
 
         return of_pick
