@@ -160,7 +160,7 @@ FAULTS = {
         "offload/composing/test_cache.py",
     ),
     "crowded-device": Fault(
-        "_weights/cache.py", " - sum(claimed)", "", "offload/composing/test_cache.py"
+        "_weights/cache.py", "list(self._claims.values())", "[]", "offload/composing/test_cache.py"
     ),
     "cold-experts": Fault(
         "_weights/chosen.py", "self.missed += nbytes", "pass", "offload/composing/test_experts.py"
