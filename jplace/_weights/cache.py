@@ -93,14 +93,12 @@ class Cache:
     def _gauge(self) -> int:
         """It rises as the room falls, and is quick to read. It misses other processes."""
         account = self._account
-        if (
-            xla := capacity.allocator_stats(*account.memory) if account.has_stats else None
-        ) is None:
+        xla = capacity.allocator_stats(*account.memory) if account.has_stats else None
+        if xla is None:
             with ledger.lock:
                 account.forget_dead()
-        return (account.placed if xla is None else xla.in_use_bytes) - (
-            account.limit() or _NO_LIMIT
-        )
+        in_use = account.placed if xla is None else xla.in_use_bytes
+        return in_use - (account.limit() or _NO_LIMIT)
 
     def wait_for_turn(self, scope: Scope) -> object:
         """Until the scope ends, or `start` gets this ticket, no other call starts."""

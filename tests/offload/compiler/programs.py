@@ -167,6 +167,16 @@ class RandomProgram:
         return block
 
 
+def to_offload(program, rng):
+    """Its training step if it has a gradient, or else itself; and the arguments to donate."""
+
+    def train(weights, x):
+        loss, gradients = jax.value_and_grad(lambda w: jnp.cos(program(w, x)).sum())(weights)
+        return [w - g / 64 for w, g in zip(weights, gradients, strict=True)], loss
+
+    return (train, [0] * rng.integers(2)) if program.has_gradient else (program, [])
+
+
 class RandomGraph:
     """From a few thin arrays to matrices of odd sizes, which it mixes and reduces again.
 

@@ -3,7 +3,6 @@
 import os
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -11,7 +10,7 @@ import jplace
 from jplace._base.sizes import parse_size
 from jplace._offload.passes import unroll
 from tests.conftest import GPU_CLIENT
-from tests.offload.compiler.programs import RandomGraph, RandomProgram, intermediates
+from tests.offload.compiler.programs import RandomGraph, RandomProgram, intermediates, to_offload
 from tests.offload.support import assert_close, frozen, planning_only, suggested_budget, within
 from tools.cuda_standin import controls
 
@@ -49,12 +48,7 @@ def placed(array, rng):
 def test_a_random_program_agrees_with_jit_within_its_budget(seed, uploads):
     rng = np.random.default_rng(seed)
     program = RandomProgram(rng)
-
-    def train(weights, x):
-        loss, gradients = jax.value_and_grad(lambda w: jnp.cos(program(w, x)).sum())(weights)
-        return [w - g / 64 for w, g in zip(weights, gradients, strict=True)], loss
-
-    function, donated = (train, [0] * rng.integers(2)) if program.has_gradient else (program, [])
+    function, donated = to_offload(program, rng)
     expected = jplace.to_numpy(jax.jit(function)(program.weights, program.x))
     total = sum(array.nbytes for array in (*program.weights, program.x))
     budget = int(total * 2 ** rng.uniform(-2.5, 2))

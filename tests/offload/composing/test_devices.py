@@ -11,7 +11,7 @@ from jax import lax
 
 import jplace
 from jplace._base.sizes import parse_size
-from tests.offload.compiler.programs import RandomProgram
+from tests.offload.compiler.programs import RandomProgram, to_offload
 from tests.offload.support import (
     assert_close,
     frozen,
@@ -278,12 +278,7 @@ SEEDS = range(*map(int, os.environ.get("OFFLOAD_SEEDS", "0:6").split(":")))
 def test_a_random_program_agrees_with_jit_on_two_devices(seed):
     rng = np.random.default_rng(seed)
     program = RandomProgram(rng)
-
-    def train(weights, x):
-        loss, gradients = jax.value_and_grad(lambda w: jnp.cos(program(w, x)).sum())(weights)
-        return [w - g / 64 for w, g in zip(weights, gradients, strict=True)], loss
-
-    function, donated = (train, [0] * rng.integers(2)) if program.has_gradient else (program, [])
+    function, donated = to_offload(program, rng)
     total = sum(array.nbytes for array in (*program.weights, program.x))
     budget, x = int(total * 2 ** rng.uniform(-1.5, 0.5)), somewhere(program.x, rng)
     weights = [somewhere(w, rng) for w in program.weights]

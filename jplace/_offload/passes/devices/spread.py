@@ -48,8 +48,9 @@ def state_devices(
     """Where each array of the state should stay between calls. None unless all the weights fit."""
     if len(rooms) < 2 or not state or _weight_bytes(graph, state) > _FULL * sum(rooms.values()):
         return None
-    devices = assign(graph, placed, working(rooms, placed), state)
-    found = {value: devices.get(value, min(working(rooms, placed))) for value in state}
+    computing = working(rooms, placed)
+    devices = assign(graph, placed, computing, state)
+    found = {value: devices.get(value, min(computing)) for value in state}
     taken: collections.Counter[int] = collections.Counter()
     for value, device in found.items():
         taken[device] += rounded(value.nbytes)
